@@ -1,0 +1,245 @@
+/* libkvside: the client of a kvside sidecar. Plain C99.
+ *
+ * Rules that hold for every call:
+ *  - A call returns a kvs_status. After a failure, kvs_last_error() names the cause.
+ *  - A client may be shared between threads, and one thread's wait never blocks another's call. Only kvs_close()
+ *    must run alone.
+ *  - A call that asks the sidecar waits at most the client's timeout, also while the sidecar restarts, and then
+ *    returns KVS_TIMEOUT. A call that failed leaves nothing held, and the client stays usable.
+ *  - Arguments are borrowed only for the length of the call.
+ *  - A struct that begins with struct_size grows only at its end. Zero it, and set struct_size to its sizeof.
+ *  - The child of a fork() inherits no lease and no pointer into the arena. Its old clients return KVS_FORKED,
+ *    and it may connect anew.
+ */
+#ifndef KVSIDE_H
+#define KVSIDE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KVS_API __attribute__((visibility("default")))
+
+#define KVS_KEY_BYTES_MAX 64
+#define KVS_NAMESPACE_BYTES_MAX 1024
+#define KVS_LAYOUT_BYTES_MAX 1024
+#define KVS_KEYS_MAX 65536     /* Keys in one call. */
+#define KVS_RANKS_MAX 256      /* Namespaces in one query. */
+#define KVS_OBJECTS_MAX 262144 /* Keys times namespaces in one query. */
+#define KVS_DERIVED_KEY_BYTES 32
+
+typedef enum kvs_status {
+  KVS_OK = 0,
+  KVS_RUNNING = 1,          /* The lock is still pulling from a peer. */
+  KVS_EXISTS = 2,           /* The key is already stored, and keeps its bytes. */
+  KVS_NOT_FOUND = 3,        /* No such lease or reservation. A key that misses is not an error. */
+  KVS_NO_ROOM = 4,          /* What could make room is held. */
+  KVS_TIMEOUT = 5,          /* No answer before the deadline. */
+  KVS_INVALID = 6,          /* A wrong argument or a malformed message. */
+  KVS_LIMIT = 7,            /* Past a stated limit. */
+  KVS_LAYOUT_MISMATCH = 8,  /* The namespace holds another layout. */
+  KVS_VERSION_MISMATCH = 9, /* The two sides share no protocol or format version. */
+  KVS_STALE = 10,           /* The namespace was flushed, or the arena wiped, in the meantime. */
+  KVS_FORKED = 11,          /* The client belongs to the parent of this process. */
+  KVS_PEER_FAILED = 12,     /* A peer went away or fell silent. */
+  KVS_CORRUPT = 13,         /* Bytes did not match their checksum, and were dropped. */
+  KVS_SYSTEM = 14,          /* The operating system refused. */
+  KVS_NO_SESSION = 15       /* The sidecar cannot see this session's lock. */
+} kvs_status;
+
+/* The library's version, such as "0.1.0". */
+KVS_API const char* kvs_version(void);
+/* A short name, such as "no room". Never NULL. */
+KVS_API const char* kvs_status_name(kvs_status status);
+/* One line on this thread's last failed call, valid until its next call. Never NULL. */
+KVS_API const char* kvs_last_error(void);
+
+typedef struct kvs_client kvs_client;
+typedef struct kvs_namespace kvs_namespace;
+/* Names a reservation, or a lock's task and the lease that it becomes. Never 0, never reused by a client. */
+typedef uint64_t kvs_id;
+
+typedef struct kvs_bytes {
+  const void* data;
+  size_t size;
+} kvs_bytes;
+
+/* ---- Sessions ---- */
+
+/* Maps every page of the arena at once (about 0.1 s a GiB), rather than each range when it is first handed out. */
+#define KVS_CONNECT_PREFAULT 1U
+
+typedef struct kvs_options {
+  uint32_t struct_size;
+  uint32_t flags;        /* KVS_CONNECT_* */
+  uint32_t timeout_ms;   /* The deadline of each call. 0 selects 5,000. */
+  uint32_t copy_threads; /* The most threads that one large put or commit uses. 0 selects up to 4. */
+  const char* name;      /* Shown to the operator, cut to 64 bytes. NULL selects the program's name. */
+} kvs_options;
+
+/* Attaches to the sidecar in dir, waiting for it to start if need be. A NULL dir selects $KVSIDE_DIR, else
+ * /dev/shm/kvside; options may be NULL. On failure *out is NULL. */
+KVS_API kvs_status kvs_connect(const char* dir, const kvs_options* options, kvs_client** out);
+/* Releases all that the client holds; its pointers into the arena become invalid. NULL is allowed. */
+KVS_API void kvs_close(kvs_client* client);
+/* Succeeds when the sidecar's request loop answers. */
+KVS_API kvs_status kvs_ping(kvs_client* client);
+
+/* ---- Namespaces and keys ---- */
+
+/* Opens the namespace name, which says what the bytes mean: weights, shard, adapter, tenant. layout describes
+ * their form, such as "bf16 layers=32 block=256". The first layout given stays until the namespace is flushed,
+ * and any other is KVS_LAYOUT_MISMATCH. NULL or "" matches any layout and sets none. */
+KVS_API kvs_status kvs_open_namespace(kvs_client* client, const char* name, const char* layout, kvs_namespace** out);
+/* Frees the handle, before or after its client is closed. Objects and leases stay. NULL is allowed. */
+KVS_API void kvs_close_namespace(kvs_namespace* space);
+
+/* Writes one key of KVS_DERIVED_KEY_BYTES to keys for each whole chunk of tokens: token_count / chunk_tokens of
+ * them. Each depends on all tokens before it and on seed, which is empty, a salt, or the last key of a chain to
+ * continue. The same on every machine; docs/protocol.md has the formula and test vectors. */
+KVS_API kvs_status kvs_derive_keys(kvs_bytes seed, const uint32_t* tokens, size_t token_count, size_t chunk_tokens,
+                                   uint8_t* keys);
+/* The CRC32C of the bytes, as in kvs_object.checksum. */
+KVS_API uint32_t kvs_checksum(const void* data, size_t size);
+
+/* ---- Storing ---- */
+
+/* The keys are unrelated. Otherwise each is the parent of the next, and eviction takes children first. */
+#define KVS_BATCH_UNCHAINED 1U
+
+typedef struct kvs_batch {
+  uint32_t struct_size;
+  uint32_t flags; /* KVS_BATCH_* */
+  kvs_namespace* space;
+  const kvs_bytes* keys;
+  size_t key_count;
+  kvs_bytes parent; /* The key before keys[0] in its chain, or empty. */
+} kvs_batch;
+
+typedef struct kvs_slot {
+  void* data;        /* Where to write, aligned to 64 bytes. NULL unless status is KVS_OK. */
+  kvs_status status; /* KVS_OK, KVS_EXISTS or KVS_NO_ROOM. */
+} kvs_slot;
+
+/* Reserves sizes[i] bytes for each key that is not stored yet, and fills slots[i]. It evicts, but never waits for
+ * room: when room runs out, the remaining keys get KVS_NO_ROOM. If that leaves nothing to write, the call itself
+ * returns KVS_NO_ROOM. After KVS_OK, write inside the slots and end with kvs_commit() or kvs_abort(). */
+KVS_API kvs_status kvs_reserve(kvs_client* client, const kvs_batch* batch, const size_t* sizes, kvs_slot* slots,
+                               kvs_id* reservation);
+/* Checksums the slots and makes them objects. statuses is NULL or has one entry a key: as in the slot, or
+ * KVS_EXISTS where another writer came first. The reservation ends whatever the result; after KVS_TIMEOUT each key
+ * is stored whole or not at all. */
+KVS_API kvs_status kvs_commit(kvs_client* client, kvs_id reservation, kvs_status* statuses);
+/* Gives the space back. The reservation ends whatever the result. */
+KVS_API kvs_status kvs_abort(kvs_client* client, kvs_id reservation);
+/* Reserves, copies values[i] in, and commits. Returns KVS_NO_ROOM if any key found none; the keys before it are
+ * stored. statuses is as in kvs_commit(), and is filled after KVS_OK and KVS_NO_ROOM. */
+KVS_API kvs_status kvs_put(kvs_client* client, const kvs_batch* batch, const kvs_bytes* values, kvs_status* statuses);
+
+/* ---- Reading ---- */
+
+#define KVS_QUERY_EACH 1U  /* Take each object by itself, rather than the longest prefix. */
+#define KVS_QUERY_LOCAL 2U /* Ask no peer. */
+#define KVS_QUERY_PEEK 4U  /* Leave the eviction order and the hit counters alone. */
+
+/* A key hits when all the namespaces hold it. Answers for single objects are arrays in which key k of namespace n
+ * has the index k * space_count + n. */
+typedef struct kvs_query {
+  uint32_t struct_size;
+  uint32_t flags;               /* KVS_QUERY_* */
+  kvs_namespace* const* spaces; /* One, or one for each rank of a sharded model. */
+  size_t space_count;
+  const kvs_bytes* keys;
+  size_t key_count;
+  uint64_t timeout_ms; /* How long a lock may spend on peers. 0 selects the client's timeout. */
+} kvs_query;
+
+/* Counts the keys that hit on this node. found is NULL, or gets 1 or 0 for each object. It is a hint: it locks
+ * nothing and moves no counter. It reads shared memory, and asks the sidecar only when that is not possible. */
+KVS_API kvs_status kvs_lookup(kvs_client* client, const kvs_query* query, size_t* hits, uint8_t* found);
+
+/* Locks what this node holds, and starts to pull the rest from peers. Returns after one round trip. After KVS_OK,
+ * read the outcome with kvs_result() and end the lease with an unlock, even if nothing hit. */
+KVS_API kvs_status kvs_lock(kvs_client* client, const kvs_query* query, kvs_id* lease);
+
+#define KVS_OBJECT_PULLED 1U /* It came from a peer for this lock. */
+
+typedef struct kvs_object {
+  const void* data; /* Read-only and unchanging until it is unlocked. NULL for a miss. */
+  size_t size;
+  uint32_t checksum;
+  uint32_t flags; /* KVS_OBJECT_* */
+} kvs_object;
+
+typedef struct kvs_lock_result {
+  uint32_t struct_size;
+  /* KVS_OK, or why a peer's objects are missing: KVS_NO_ROOM, KVS_TIMEOUT, KVS_PEER_FAILED, KVS_CORRUPT,
+   * KVS_LAYOUT_MISMATCH, KVS_LIMIT or KVS_STALE. What did hit is good all the same. */
+  kvs_status shortfall;
+  const kvs_object* objects; /* key_count * space_count entries, owned by the lease. */
+  size_t key_count;          /* Leading keys whose entries are final: hits, or with KVS_QUERY_EACH at last all. */
+  size_t space_count;
+  size_t hits;
+  size_t peer_hits; /* Those of the hits that needed a peer. */
+} kvs_lock_result;
+
+#define KVS_ALL SIZE_MAX
+
+/* Waits up to wait_ms until at_least leading keys are final (KVS_ALL: until the task ends), and fills *result.
+ * Returns KVS_OK if the task has ended, which it does by its deadline, and otherwise KVS_RUNNING. With a wait_ms
+ * of 0 it polls. It costs no round trip, and may be called until the lease ends. */
+KVS_API kvs_status kvs_result(kvs_client* client, kvs_id lease, size_t at_least, uint32_t wait_ms,
+                              kvs_lock_result* result);
+/* A descriptor for an event loop, owned by the client; do not read it. It is readable for as long as some lease
+ * has news that kvs_result() has not reported. */
+KVS_API kvs_status kvs_event_fd(kvs_client* client, int* fd);
+/* Writes up to capacity of the leases that have such news, and their number to *count. */
+KVS_API kvs_status kvs_changed(kvs_client* client, kvs_id* leases, size_t capacity, size_t* count);
+
+/* Ends the lease, and its task if that still runs. The lease ends whatever the result; a second unlock returns
+ * KVS_NOT_FOUND. */
+KVS_API kvs_status kvs_unlock(kvs_client* client, kvs_id lease);
+/* The same without a round trip: the sidecar learns of it with the client's next call, or within milliseconds. */
+KVS_API kvs_status kvs_unlock_async(kvs_client* client, kvs_id lease);
+/* Releases the keys at these indices of the query, in all its namespaces; their entries become misses. Each must be
+ * final. The lease itself stays. */
+KVS_API kvs_status kvs_unlock_keys(kvs_client* client, kvs_id lease, const size_t* indices, size_t count);
+
+/* Names a lease to other clients of the same sidecar. Send it to them by any means. */
+typedef struct kvs_lease_token {
+  uint64_t session;
+  uint64_t lease;
+} kvs_lease_token;
+
+KVS_API kvs_status kvs_share(kvs_client* client, kvs_id lease, kvs_lease_token* token);
+/* Takes a lease of this client's own on what the named lease holds now; it outlives the original. Returns
+ * KVS_NOT_FOUND if that has ended, and KVS_RUNNING, with no lease, while its task runs. */
+KVS_API kvs_status kvs_join(kvs_client* client, kvs_lease_token token, kvs_id* lease);
+
+/* ---- Housekeeping, on this node only ---- */
+
+/* Removes the keys; those who hold them keep the bytes until they unlock. removed may be NULL. */
+KVS_API kvs_status kvs_remove(kvs_client* client, kvs_namespace* space, const kvs_bytes* keys, size_t key_count,
+                              size_t* removed);
+/* Removes every object of the namespace, those being written or pulled too, and forgets its layout. removed may be
+ * NULL. */
+KVS_API kvs_status kvs_flush(kvs_client* client, kvs_namespace* space, size_t* removed);
+
+/* Returns 0 to go on. key is valid during the call, which may use the client. */
+typedef int (*kvs_list_fn)(void* context, kvs_bytes key, size_t size, uint32_t checksum);
+/* Visits, in no order, every object that stays in the namespace for the length of the call. */
+KVS_API kvs_status kvs_list(kvs_client* client, kvs_namespace* space, kvs_list_fn visit, void* context);
+
+/* Sets *json to a report on topic: "stats", "namespaces", "sessions", "leases" or "peers"; docs/protocol.md lists
+ * their fields. Release it with kvs_free(). */
+KVS_API kvs_status kvs_report(kvs_client* client, const char* topic, char** json);
+KVS_API void kvs_free(void* memory);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* KVSIDE_H */

@@ -1,0 +1,37 @@
+project('kvside', 'c', 'cpp',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>=1.0',
+  default_options: ['cpp_std=c++20', 'c_std=c99', 'buildtype=release', 'warning_level=2'])
+
+add_project_arguments('-DKVSIDE_VERSION="@0@"'.format(meson.project_version()), language: 'cpp')
+# Designated initialisers leave fields at their defaults on purpose.
+add_project_arguments('-Wno-missing-field-initializers', language: 'cpp')
+
+cpp = meson.get_compiler('cpp')
+cpp.has_header('msgpack.hpp', required: true)
+
+boost_dep = dependency('boost')
+boost_log_dep = dependency('boost', modules: ['log', 'thread'])
+cli11_dep = dependency('CLI11')
+cppzmq_dep = [dependency('cppzmq'), dependency('libzmq')]
+fmt_dep = dependency('fmt')
+isal_dep = dependency('libisal')
+json_dep = dependency('nlohmann_json')
+sodium_dep = dependency('libsodium')
+threads_dep = dependency('threads')
+toml_dep = dependency('tomlplusplus')
+ucx_dep = dependency('ucx', version: '>=1.13')
+xxhash_dep = dependency('libxxhash').partial_dependency(includes: true)
+
+public_inc = include_directories('include')
+install_headers('include/kvside.h')
+
+# Lets installed programs find libkvside under any prefix.
+library_rpath = '$ORIGIN/..' / get_option('libdir')
+
+subdir('src')
+subdir('tools')
+if get_option('tests')
+  subdir('tests')
+endif

@@ -1,0 +1,161 @@
+// The on-memory format of the `records` file. docs/format.md describes it, and the two change together.
+//
+// Only the sidecar writes the file. A record is filled while its state says free, and then published by one store,
+// so a kill at any instruction leaves each record whole or absent. The seals are against damage from outside.
+#pragma once
+
+#include <kvside.h>
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstdint>
+#include <string_view>
+
+namespace kvside {
+
+static_assert(std::endian::native == std::endian::little, "the formats are little-endian");
+
+constexpr uint32_t kFormatVersion = 1;
+constexpr std::array<char, 8> kRecordsMagic{'k', 'v', 's', 'i', 'd', 'e', 'R', '\0'};
+
+constexpr uint32_t kNamespacesMax = 4096;
+constexpr uint32_t kSessionsMax = 1024;
+constexpr uint32_t kHoldRecordsMax = 1U << 18U;
+constexpr uint32_t kObjectsMax = 1U << 30U;
+constexpr uint64_t kExtentAlignment = 64;
+
+// The number of an object's record. Record 0 is never used, so zeroed memory means "none".
+using Slot = uint32_t;
+constexpr Slot kNoSlot = 0;
+
+// Random, but for its low bits, which are the number of its record. A flush ends it; the name then gets a new one.
+enum class NamespaceId : uint64_t {};
+constexpr uint16_t namespace_slot(NamespaceId id) { return static_cast<uint64_t>(id) % kNamespacesMax; }
+
+// The arena bytes that an object takes. An empty one takes some, so that it has an address of its own.
+constexpr uint64_t extent_bytes(uint64_t size) {
+  return size == 0 ? kExtentAlignment : (size + kExtentAlignment - 1) / kExtentAlignment * kExtentAlignment;
+}
+
+// The values differ in four bits or more, so that a flipped bit is damage and not another state.
+enum class State : uint8_t {
+  kFree = 0,
+  kReserved = 0x33,  // Being written.
+  kLive = 0x55,
+  kRetiring = 0x66,  // Removed or flushed, but still referred to.
+};
+
+struct RecordsHeader {
+  std::array<char, 8> magic;
+  uint32_t version;
+  uint32_t seal;  // Of arena_id.
+  uint64_t arena_id;
+  uint64_t incarnation;  // Of the sidecar that last adopted the file; 0 once the file is discarded.
+  // Each of these changes by one store, so it carries its own check: see Records::pack().
+  uint64_t arena_units;
+  uint64_t namespace_count;  // How far each table has ever been backed by memory.
+  uint64_t hold_count;
+  uint64_t object_count;
+};
+
+struct NamespaceRecord {
+  State state;
+  uint8_t unused;
+  uint16_t name_size;
+  uint32_t seal;  // Of id and the name.
+  NamespaceId id;
+  uint32_t layout_seal;
+  uint16_t layout_size;  // Publishes the layout, which is set at most once.
+  std::array<char, 42> spare;
+  std::array<char, KVS_NAMESPACE_BYTES_MAX> name_bytes;
+  std::array<char, KVS_LAYOUT_BYTES_MAX> layout_bytes;
+
+  [[nodiscard]] std::string_view name() const { return {name_bytes.data(), name_size}; }
+  [[nodiscard]] std::string_view layout() const { return {layout_bytes.data(), layout_size}; }
+};
+
+// Only labels a session for the operator. Whether it lives, and what it holds, does not depend on this record.
+struct SessionRecord {
+  uint64_t id;  // Publishes the record; 0 is free.
+  uint64_t opened_unix_ms;
+  uint64_t pid;
+  std::array<char, 64> name;  // Padded with NUL.
+  std::array<char, 40> spare;
+};
+
+enum class HoldKind : uint8_t { kLease = 1, kReservation = 2 };
+
+// A hold is a list of these. Only the first is live and has a description; the rest belong to it through `next`.
+struct HoldRecord {
+  static constexpr uint32_t kEntries = 52;
+
+  struct Description {
+    uint64_t owner;
+    uint64_t id;
+    uint64_t created_unix_ms;
+    uint32_t size;  // Entries in the whole list.
+    uint16_t ranks;
+    HoldKind kind;
+    uint8_t unchained;  // Its keys are unrelated: a lease on each key by itself, or a batch with no parents.
+  };
+
+  State state;
+  std::array<uint8_t, 3> unused;
+  uint32_t seal;  // Of the description.
+  Description description;
+  uint32_t next;
+  uint32_t spare;
+  std::array<Slot, kEntries> entries;  // Each changes by one store.
+};
+
+// What eviction wants to remember across a restart. Any value is valid.
+struct UseHistory {
+  uint64_t last_use;  // In requests.
+  uint64_t traits;    // The policy's own.
+};
+
+// A lookup of a key of up to 32 bytes reads only the first cache line.
+struct ObjectRecord {
+  State state;
+  uint8_t key_size;
+  uint16_t space;     // namespace_slot() of its namespace.
+  uint32_t checksum;  // CRC32C of the payload, set at commit.
+  uint32_t seal;      // Of the namespace's id, and of serial, offset, size and the key.
+  uint32_t serial;    // Counts the uses of this slot.
+  uint64_t offset;
+  uint64_t size;
+  std::array<char, KVS_KEY_BYTES_MAX> key_bytes;
+  Slot parent;  // Set at commit. It counts only while that slot is live with parent_serial.
+  uint32_t parent_serial;
+  uint32_t chain;  // The same for all descendants of one root.
+  uint32_t spare;
+  UseHistory use;
+
+  [[nodiscard]] std::string_view key() const { return {key_bytes.data(), key_size}; }
+};
+
+static_assert(sizeof(RecordsHeader) == 64 && sizeof(NamespaceRecord) == 2112 && sizeof(SessionRecord) == 128 &&
+              sizeof(HoldRecord) == 256 && sizeof(ObjectRecord) == 128);
+
+constexpr uint64_t kSessionsOffset = 4096;
+constexpr uint64_t kNamespacesOffset = kSessionsOffset + kSessionsMax * sizeof(SessionRecord);
+constexpr uint64_t kHoldsOffset = kNamespacesOffset + kNamespacesMax * sizeof(NamespaceRecord);
+constexpr uint64_t kObjectsOffset = kHoldsOffset + kHoldRecordsMax * sizeof(HoldRecord);
+
+// One store that no other store moves across.
+template <class T>
+void publish(T& field, std::type_identity_t<T> value) {
+  __atomic_store(&field, &value, __ATOMIC_RELEASE);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+}
+
+// Reads a field that another process publishes.
+template <class T>
+T observe(const T& field) {
+  T value;
+  __atomic_load(&field, &value, __ATOMIC_ACQUIRE);
+  return value;
+}
+
+}  // namespace kvside
