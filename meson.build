@@ -32,6 +32,10 @@ library_rpath = '$ORIGIN/..' / get_option('libdir')
 
 subdir('src')
 subdir('tools')
+
+kvctl = executable('kvctl', kvctl_sources,
+  dependencies: [boost_dep, cli11_dep, json_dep, kvside_dep, trace_dep], install: true, install_rpath: library_rpath)
+
 if get_option('tests')
   subdir('tests')
 endif

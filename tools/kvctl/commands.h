@@ -1,0 +1,68 @@
+// kvctl's commands. Each returns its exit status or throws kvside::Error, in which KVS_INVALID means wrong use.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "connection.h"
+#include "output.h"
+
+namespace kvctl {
+
+constexpr int kExitDone = 0;
+constexpr int kExitMiss = 1;
+constexpr int kExitWrongUse = 2;
+constexpr int kExitRefused = 3;
+
+// The command line, after its syntax and the number of operands have been checked.
+struct Arguments {
+  std::string command;
+  std::vector<std::string> operands;
+  Endpoint endpoint;
+  bool namespace_given = false;
+  Style style = Style::kPlain;
+
+  std::vector<std::string> program;  // lock
+
+  uint64_t block_bytes = 0;  // replay
+  std::vector<std::string> nodes;
+  bool curve = false;
+  std::string plot;
+
+  std::string workload = "chat";  // trace
+  size_t requests = 2000;
+  uint64_t seed = 1;
+
+  // People at a shell would rather wait for a large object than miss it, unless they gave a timeout.
+  [[nodiscard]] uint64_t pull_timeout_ms() const { return endpoint.timeout_ms != 0 ? endpoint.timeout_ms : 600'000; }
+};
+
+// objects.cpp
+int run_get(const Arguments& arguments);
+int run_lookup(const Arguments& arguments);
+int run_ls(const Arguments& arguments);
+int run_rm(const Arguments& arguments);
+int run_flush(const Arguments& arguments);
+
+// put.cpp
+int run_put(const Arguments& arguments);
+
+// programs.cpp
+int run_lock(const Arguments& arguments);
+int run_bench(const Arguments& arguments);
+int run_curve(const Arguments& arguments);
+
+// replay.cpp
+int run_replay(const Arguments& arguments);
+int run_trace(const Arguments& arguments);
+
+// reports.cpp
+int run_ping(const Arguments& arguments);
+int run_report(const Arguments& arguments);
+uint64_t capacity_bytes(const Connection& connection);
+std::vector<std::string> namespace_names(const Connection& connection);
+
+// verify.cpp
+int run_verify(const Arguments& arguments);
+
+}  // namespace kvctl

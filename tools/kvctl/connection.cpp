@@ -1,0 +1,96 @@
+#include "connection.h"
+
+#include "base/error.h"
+
+namespace kvctl {
+namespace {
+
+constexpr uint32_t kPingEveryMs = 1000;
+
+kvs_query make_query(kvs_namespace* const& space, std::span<const kvs_bytes> keys) {
+  return {.struct_size = sizeof(kvs_query),
+          .spaces = &space,
+          .space_count = 1,
+          .keys = keys.data(),
+          .key_count = keys.size()};
+}
+
+}  // namespace
+
+void check(kvs_status status) {
+  if (status != KVS_OK) throw kvside::Error(status, "{}", kvs_last_error());
+}
+
+Connection::Connection(const Endpoint& endpoint) {
+  const kvs_options options{.struct_size = sizeof(kvs_options), .timeout_ms = endpoint.timeout_ms};
+  kvs_client* client = nullptr;
+  check(kvs_connect(endpoint.dir.empty() ? nullptr : endpoint.dir.c_str(), &options, &client));
+  client_.reset(client);
+  use_namespace(endpoint.space);
+}
+
+void Connection::use_namespace(const std::string& name) {
+  kvs_namespace* space = nullptr;
+  check(kvs_open_namespace(client(), name.c_str(), nullptr, &space));
+  space_.reset(space);
+}
+
+kvs_batch Connection::batch(std::span<const kvs_bytes> keys, kvs_bytes parent) const {
+  return {.struct_size = sizeof(kvs_batch),
+          .space = space(),
+          .keys = keys.data(),
+          .key_count = keys.size(),
+          .parent = parent};
+}
+
+size_t Connection::lookup(std::span<const kvs_bytes> keys) const {
+  kvs_namespace* const handle = space();
+  const kvs_query query = make_query(handle, keys);
+  size_t hits = 0;
+  check(kvs_lookup(client(), &query, &hits, nullptr));
+  return hits;
+}
+
+size_t Connection::remove(std::span<const kvs_bytes> keys) const {
+  size_t removed = 0;
+  check(kvs_remove(client(), space(), keys.data(), keys.size(), &removed));
+  return removed;
+}
+
+std::vector<ObjectInfo> Connection::list() const {
+  std::vector<ObjectInfo> objects;
+  const auto collect = [](void* context, kvs_bytes key, size_t size, uint32_t checksum) {
+    std::string text(static_cast<const char*>(key.data), key.size);
+    static_cast<std::vector<ObjectInfo>*>(context)->push_back({std::move(text), size, checksum});
+    return 0;
+  };
+  check(kvs_list(client(), space(), collect, &objects));
+  return objects;
+}
+
+std::string Connection::report(const char* topic) const {
+  char* json = nullptr;
+  check(kvs_report(client(), topic, &json));
+  const std::unique_ptr<char, void (*)(void*)> owner(json, kvs_free);
+  return json;
+}
+
+Lease::Lease(const Connection& connection, std::span<const kvs_bytes> keys, uint32_t flags, uint64_t timeout_ms)
+    : client_(connection.client()) {
+  kvs_namespace* const handle = connection.space();
+  kvs_query query = make_query(handle, keys);
+  query.flags = flags;
+  query.timeout_ms = timeout_ms;
+  check(kvs_lock(client_, &query, &id_));
+}
+
+kvs_lock_result Lease::wait() const {
+  kvs_lock_result result{.struct_size = sizeof(kvs_lock_result)};
+  kvs_status status = KVS_OK;
+  // A pull may be allowed minutes, but a sidecar that has stopped answering is not.
+  while ((status = kvs_result(client_, id_, KVS_ALL, kPingEveryMs, &result)) == KVS_RUNNING) check(kvs_ping(client_));
+  check(status);
+  return result;
+}
+
+}  // namespace kvctl

@@ -1,0 +1,19 @@
+# Reading, generating and filling traces needs no sidecar, so the benchmarks and the tests share it.
+trace_lib = static_library('trace', files('blocks.cpp', 'trace_file.cpp', 'workloads.cpp'),
+  include_directories: [public_inc, src_inc], dependencies: [fmt_dep, json_dep, xxhash_dep])
+trace_dep = declare_dependency(link_with: trace_lib,
+  include_directories: [public_inc, src_inc, include_directories('..')], dependencies: fmt_dep)
+
+kvctl_sources = files(
+  'connection.cpp',
+  'keys.cpp',
+  'main.cpp',
+  'objects.cpp',
+  'output.cpp',
+  'programs.cpp',
+  'progress.cpp',
+  'put.cpp',
+  'replay.cpp',
+  'reports.cpp',
+  'verify.cpp',
+)

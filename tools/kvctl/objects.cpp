@@ -1,0 +1,79 @@
+// The commands that read, list and remove objects.
+#include <algorithm>
+#include <iostream>
+
+#include "base/error.h"
+#include "commands.h"
+#include "keys.h"
+
+namespace kvctl {
+namespace {
+
+int report_miss(const std::string& key, kvs_status shortfall) {
+  const std::string name = show_key(key);
+  if (shortfall == KVS_NO_ROOM) {
+    throw kvside::Error(KVS_NO_ROOM, "no room to pull {} from a peer; see kvctl stats and kvctl leases", name);
+  }
+  print_error(shortfall == KVS_OK
+                  ? fmt::format("miss: {} is not cached", name)
+                  : fmt::format("miss: {} is not here, and no peer gave it ({})", name, kvs_status_name(shortfall)));
+  return kExitMiss;
+}
+
+int confirm_removal(Style style, uint64_t removed) {
+  confirm(style, {{"removed", removed}}, "removed " + count_of(removed, "object"));
+  return kExitDone;
+}
+
+}  // namespace
+
+int run_get(const Arguments& arguments) {
+  const auto keys = parse_keys(arguments.operands);
+  const Connection connection(arguments.endpoint);
+  const Lease lease(connection, as_bytes(keys), 0, arguments.pull_timeout_ms());
+  const kvs_lock_result result = lease.wait();
+  if (result.hits == 0) return report_miss(keys[0], result.shortfall);
+
+  const kvs_object& object = result.objects[0];
+  if (kvs_checksum(object.data, object.size) != object.checksum) {
+    print_error(fmt::format("{} is corrupt: it fails its checksum; kvctl verify drops it", show_key(keys[0])));
+    return kExitMiss;
+  }
+  std::cout.write(static_cast<const char*>(object.data), static_cast<std::streamsize>(object.size));
+  return kExitDone;
+}
+
+int run_lookup(const Arguments& arguments) {
+  const auto keys = parse_keys(arguments.operands);
+  const size_t hits = Connection(arguments.endpoint).lookup(as_bytes(keys));
+  if (arguments.style == Style::kJson) {
+    print_record(arguments.style, {{"keys", keys.size()}, {"hits", hits}});
+  } else {
+    std::cout << hits << '\n';
+  }
+  return kExitDone;
+}
+
+int run_ls(const Arguments& arguments) {
+  std::vector<ObjectInfo> objects = Connection(arguments.endpoint).list();
+  std::ranges::sort(objects, {}, &ObjectInfo::key);
+  print_table(arguments.style, "objects", objects.size(), [&](size_t row) -> Record {
+    const ObjectInfo& object = objects[row];
+    return {{"key", show_key(object.key)}, {"size", object.size}, {"checksum", fmt::format("{:08x}", object.checksum)}};
+  });
+  return kExitDone;
+}
+
+int run_rm(const Arguments& arguments) {
+  const auto keys = parse_keys(arguments.operands);
+  return confirm_removal(arguments.style, Connection(arguments.endpoint).remove(as_bytes(keys)));
+}
+
+int run_flush(const Arguments& arguments) {
+  const Connection connection(arguments.endpoint);
+  size_t removed = 0;
+  check(kvs_flush(connection.client(), connection.space(), &removed));
+  return confirm_removal(arguments.style, removed);
+}
+
+}  // namespace kvctl

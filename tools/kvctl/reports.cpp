@@ -1,0 +1,66 @@
+// The commands that ask the sidecar about itself. They print whatever fields it sends, so a newer one needs no change.
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "commands.h"
+#include "keys.h"
+
+namespace kvctl {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// Text arrives already escaped for a terminal.
+Record to_record(const Json& object) {
+  Record record;
+  for (const auto& [name, value] : object.items()) {
+    if (value.is_number_unsigned()) {
+      record.push_back({name, value.get<uint64_t>()});
+    } else if (value.is_number_float()) {
+      record.push_back({name, value.get<double>()});
+    } else {
+      record.push_back({name, value.is_string() ? value.get<std::string>() : value.dump()});
+    }
+  }
+  return record;
+}
+
+}  // namespace
+
+int run_ping(const Arguments& arguments) {
+  check(kvs_ping(Connection(arguments.endpoint).client()));
+  confirm(arguments.style, {{"ready", true}}, "the sidecar is ready");
+  return kExitDone;
+}
+
+int run_report(const Arguments& arguments) {
+  const std::string& topic = arguments.command;
+  const Json report = Json::parse(Connection(arguments.endpoint).report(topic.c_str()));
+  if (arguments.style == Style::kJson) {
+    std::cout << report << '\n';
+  } else if (topic == "stats") {
+    print_record(arguments.style, to_record(report));
+  } else {
+    const Json& rows = report.at(topic);
+    print_table(arguments.style, topic, rows.size(), [&](size_t row) {
+      Record record = to_record(rows[row]);
+      std::erase_if(record, [](const Field& field) { return field.name.ends_with("_hex"); });
+      return record;
+    });
+    if (report.value("truncated", false)) print_error("there are more " + topic + " than the sidecar lists");
+  }
+  return kExitDone;
+}
+
+uint64_t capacity_bytes(const Connection& connection) {
+  return Json::parse(connection.report("stats")).at("bytes_capacity");
+}
+
+std::vector<std::string> namespace_names(const Connection& connection) {
+  const Json report = Json::parse(connection.report("namespaces"));
+  std::vector<std::string> names;
+  for (const Json& row : report.at("namespaces")) names.push_back(decode_hex(row.at("name_hex").get<std::string>()));
+  return names;
+}
+
+}  // namespace kvctl

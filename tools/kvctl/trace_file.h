@@ -1,0 +1,20 @@
+// Traces as files: JSON lines, one request each, with its block ids in "hash_ids".
+#pragma once
+
+#include <iosfwd>
+#include <string>
+
+#include "workloads.h"
+
+namespace kvctl {
+
+// Skips blank lines, byte-order marks and other fields. Throws kvside::Error (KVS_INVALID) with the number of the
+// first broken line.
+Trace parse_trace(std::istream& input);
+
+// The same for a file, or for standard input if path is "-". Errors name the file too.
+Trace read_trace(const std::string& path);
+
+void write_trace(const Trace& trace, std::ostream& output);
+
+}  // namespace kvctl
