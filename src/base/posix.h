@@ -6,6 +6,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <type_traits>
@@ -18,6 +19,17 @@ namespace kvside {
 using Clock = std::chrono::steady_clock;
 using Time = Clock::time_point;
 using Millis = std::chrono::milliseconds;
+
+// A deadline as poll() takes it. Time::max() is never.
+inline int timeout_until(Time deadline, Time now = Clock::now()) {
+  if (deadline == Time::max()) return -1;
+  return deadline <= now
+             ? 0
+             : static_cast<int>(std::min<int64_t>(std::chrono::ceil<Millis>(deadline - now).count(), INT32_MAX));
+}
+
+// Only labels things for the operator; no deadline depends on it.
+inline uint64_t unix_ms() { return std::chrono::system_clock::now().time_since_epoch() / Millis(1); }
 
 class Fd {
  public:

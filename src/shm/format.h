@@ -52,7 +52,7 @@ struct RecordsHeader {
   uint32_t seal;  // Of arena_id.
   uint64_t arena_id;
   uint64_t incarnation;  // Of the sidecar that last adopted the file; 0 once the file is discarded.
-  // Each of these changes by one store, so it carries its own check: see Records::pack().
+  // Each of these changes by one store, so it carries its own check: see pack_count().
   uint64_t arena_units;
   uint64_t namespace_count;  // How far each table has ever been backed by memory.
   uint64_t hold_count;

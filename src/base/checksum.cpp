@@ -1,0 +1,86 @@
+#include "base/checksum.h"
+
+#include <isa-l/crc.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace kvside {
+namespace {
+
+constexpr size_t kLine = 64;
+// A slice is still in the first-level cache when its second pass reads it.
+constexpr size_t kSlice = size_t{16} << 10U;
+// Below this, the fence after streaming stores costs more than they save.
+constexpr size_t kStreamFrom = size_t{4} << 10U;
+
+// Each of these copies whole lines, to an aligned place.
+using LineCopy = void (*)(char* to, const char* from, size_t size);
+
+void copy_portable(char* to, const char* from, size_t size) { std::memcpy(to, from, size); }
+
+#if defined(__x86_64__)
+// NOLINTBEGIN(portability-simd-intrinsics)
+__attribute__((target("avx512f"))) void copy_avx512(char* to, const char* from, size_t size) {
+  for (size_t at = 0; at < size; at += sizeof(__m512i)) {
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at), _mm512_loadu_si512(from + at));
+  }
+}
+
+__attribute__((target("avx2"))) void copy_avx2(char* to, const char* from, size_t size) {
+  for (size_t at = 0; at < size; at += sizeof(__m256i)) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
+                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
+  }
+}
+
+LineCopy best_copy() {
+  if (__builtin_cpu_supports("avx512f")) return copy_avx512;
+  return __builtin_cpu_supports("avx2") ? copy_avx2 : copy_portable;
+}
+
+// Streaming stores are not ordered with the store that announces them.
+void finish_stores() { _mm_sfence(); }
+// NOLINTEND(portability-simd-intrinsics)
+#else
+LineCopy best_copy() { return copy_portable; }
+void finish_stores() {}
+#endif
+
+}  // namespace
+
+uint32_t checksum(const void* data, size_t size, uint32_t before) {
+  constexpr size_t kCallMax = size_t{1} << 30U;  // ISA-L takes an int.
+  auto* bytes = static_cast<unsigned char*>(const_cast<void*>(data));
+  uint32_t state = ~before;
+  for (size_t at = 0; at < size; at += kCallMax) {
+    state = crc32_iscsi(bytes + at, static_cast<int>(std::min(kCallMax, size - at)), state);
+  }
+  return ~state;
+}
+
+uint32_t copy_and_checksum(void* to, const void* from, size_t size, uint32_t before) {
+  static const LineCopy copy_lines = best_copy();
+  size_t done = 0;
+  const auto step = [&](LineCopy copy, size_t bytes) {
+    if (bytes == 0) return;
+    const char* source = static_cast<const char*>(from) + done;
+    copy(static_cast<char*>(to) + done, source, bytes);
+    before = checksum(source, bytes, before);
+    done += bytes;
+  };
+  if (size >= kStreamFrom) {
+    step(copy_portable, -reinterpret_cast<uintptr_t>(to) % kLine);
+    while (size - done >= kLine) step(copy_lines, std::min(kSlice, (size - done) / kLine * kLine));
+    finish_stores();
+  }
+  step(copy_portable, size - done);
+  return before;
+}
+
+}  // namespace kvside

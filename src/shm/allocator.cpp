@@ -1,0 +1,102 @@
+#include "shm/allocator.h"
+
+#include <bit>
+
+namespace kvside {
+
+// There is at most one more hole than there are extents.
+Allocator::Allocator(uint64_t capacity, uint32_t slots)
+    : first_hole_(slots), unused_(slots), nodes_(size_t{2} * slots + 1) {
+  add_hole(0, capacity, 0);
+}
+
+uint64_t Allocator::allocate(Slot slot, uint64_t size) {
+  const Block hole = find_hole(size);
+  const uint64_t offset = nodes_[hole].offset;
+  carve(hole, slot, offset, size);
+  return offset;
+}
+
+bool Allocator::claim(Slot slot, uint64_t offset, uint64_t size) {
+  const Block last = before(0);
+  const Node& node = nodes_[last];
+  if (!is_hole(last) || offset < node.offset || size > node.size || offset - node.offset > node.size - size) {
+    return false;
+  }
+  carve(last, slot, offset, size);
+  return true;
+}
+
+Allocator::Block Allocator::release(Slot slot) {
+  uint64_t offset = nodes_[slot].offset;
+  uint64_t size = nodes_[slot].size;
+  for (const Block neighbour : {before(slot), after(slot)}) {
+    if (!is_hole(neighbour)) continue;
+    offset = std::min(offset, nodes_[neighbour].offset);
+    size += nodes_[neighbour].size;
+    remove_hole(neighbour);
+  }
+  displace(slot);
+  return add_hole(offset, size, after(slot));
+}
+
+unsigned Allocator::class_of(uint64_t size) {
+  const unsigned power = std::bit_width(size) - 1;
+  return power << kSplitBits | ((size >> (power - kSplitBits)) & ((1U << kSplitBits) - 1));
+}
+
+// The newest hole of the size's own class may fit, which serves a cache of equal objects exactly. Any hole of a
+// higher class does.
+Allocator::Block Allocator::find_hole(uint64_t size) const {
+  const unsigned own = class_of(size);
+  if (nodes_[classes_[own]].size >= size) return classes_[own];
+  uint64_t mask = ~uint64_t{1} << (own % 64);
+  for (unsigned word = own / 64; word < filled_.size(); ++word, mask = UINT64_MAX) {
+    if (const uint64_t bits = filled_[word] & mask) return classes_[word * 64 + std::countr_zero(bits)];
+  }
+  return 0;
+}
+
+void Allocator::place(Block block, uint64_t offset, uint64_t size, Block ahead_of) {
+  nodes_[block] = {.offset = offset, .size = size, .before = before(ahead_of), .after = ahead_of};
+  nodes_[before(ahead_of)].after = block;
+  nodes_[ahead_of].before = block;
+}
+
+void Allocator::displace(Block block) {
+  nodes_[before(block)].after = after(block);
+  nodes_[after(block)].before = before(block);
+}
+
+Allocator::Block Allocator::add_hole(uint64_t offset, uint64_t size, Block ahead_of) {
+  const Block hole = spare_ != 0 ? std::exchange(spare_, nodes_[spare_].next) : unused_++;
+  place(hole, offset, size, ahead_of);
+  const unsigned size_class = class_of(size);
+  nodes_[hole].next = std::exchange(classes_[size_class], hole);
+  nodes_[nodes_[hole].next].previous = hole;
+  filled_[size_class / 64] |= uint64_t{1} << (size_class % 64);
+  free_bytes_ += size;
+  return hole;
+}
+
+void Allocator::remove_hole(Block hole) {
+  Node& node = nodes_[hole];
+  const unsigned size_class = class_of(node.size);
+  (node.previous != 0 ? nodes_[node.previous].next : classes_[size_class]) = node.next;
+  nodes_[node.next].previous = node.previous;
+  if (classes_[size_class] == 0) filled_[size_class / 64] &= ~(uint64_t{1} << (size_class % 64));
+  free_bytes_ -= node.size;
+  displace(hole);
+  node.next = std::exchange(spare_, hole);
+}
+
+void Allocator::carve(Block hole, Slot slot, uint64_t offset, uint64_t size) {
+  const Node whole = nodes_[hole];
+  remove_hole(hole);
+  if (offset > whole.offset) add_hole(whole.offset, offset - whole.offset, whole.after);
+  place(slot, offset, size, whole.after);
+  const uint64_t rest = whole.offset + whole.size - (offset + size);
+  if (rest != 0) add_hole(offset + size, rest, whole.after);
+}
+
+}  // namespace kvside
