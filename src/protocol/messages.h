@@ -1,0 +1,125 @@
+// The requests and replies of docs/protocol.md, which changes together with this file.
+//
+// Each is one flat msgpack map. A field that is absent has its zero value, and one that is unknown is skipped.
+// The views of a decoded message point into its frame.
+#pragma once
+
+#include <kvside.h>
+
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/bytes.h"
+
+namespace kvside {
+
+constexpr uint64_t kProtocolVersion = 1;
+constexpr uint64_t kOldestProtocolVersion = 1;
+constexpr size_t kMessageBytesMax = size_t{8} << 20U;
+constexpr unsigned kNestingMax = 8;
+
+// How much of an unknown verb or topic an error repeats.
+constexpr size_t kVerbBytesShown = 64;
+
+struct Request {
+  [[nodiscard]] std::string_view layout(size_t rank) const {
+    return rank < layouts.size() ? as_view(layouts[rank]) : "";
+  }
+
+  std::string_view verb;
+  uint64_t id = 0;
+  uint64_t session = 0;
+  std::vector<uint64_t> release;  // Leases and reservations to end first.
+
+  uint64_t version = 0;
+  uint64_t oldest_version = 0;
+  uint64_t pid = 0;
+  std::string_view name;
+
+  std::vector<kvs_bytes> namespaces;
+  std::vector<kvs_bytes> layouts;
+  std::vector<kvs_bytes> keys;
+  bool each = false;
+  bool local = false;
+  bool peek = false;
+  uint64_t timeout_ms = 0;
+
+  std::string_view parent;
+  std::vector<uint64_t> sizes;
+  std::vector<uint64_t> checksums;
+
+  uint64_t target = 0;  // The id of a lease or reservation.
+  uint64_t owner = 0;
+  std::vector<uint64_t> indices;
+  uint64_t first = 0;
+  uint64_t at_least = 0;
+  std::string_view topic;
+};
+
+struct Reply {
+  uint64_t id = 0;
+  uint64_t status = KVS_OK;
+  std::string_view error;
+  uint64_t incarnation = 0;
+  uint64_t arena_id = 0;
+  uint64_t arena_bytes = 0;
+
+  uint64_t version = 0;
+  uint64_t ucx_port = 0;
+  std::vector<uint64_t> namespace_ids;
+  std::vector<kvs_bytes> layouts;
+
+  std::string_view extents;  // Packed Extent values.
+  uint64_t count = 0;
+  std::string_view found;
+  uint64_t ranks = 0;
+  bool each = false;
+  uint64_t shortfall = KVS_OK;
+  std::vector<uint64_t> statuses;
+  std::vector<kvs_bytes> keys;
+  uint64_t next = 0;
+  std::string_view json;
+};
+
+// Where an object is. All zero is a miss.
+struct Extent {
+  static constexpr uint32_t kPresent = 1, kPulled = 2, kWritable = 4;
+
+  uint64_t offset;
+  uint64_t size;
+  uint32_t checksum;
+  uint32_t flags;
+};
+static_assert(sizeof(Extent) == 24);
+
+inline std::string_view pack_extents(std::span<const Extent> extents) {
+  return {reinterpret_cast<const char*>(extents.data()), extents.size_bytes()};
+}
+inline size_t extent_count(std::string_view packed) { return packed.size() / sizeof(Extent); }
+// Misses at the end are not sent.
+inline Extent extent_at(std::string_view packed, size_t index) {
+  Extent extent{};
+  if (index < extent_count(packed)) std::memcpy(&extent, packed.data() + index * sizeof extent, sizeof extent);
+  return extent;
+}
+
+std::string encode(const Request& request);
+std::string encode(const Reply& reply);
+// These throw KVS_INVALID or KVS_LIMIT, and allocate nothing that the frame's own length does not justify.
+void decode(std::string_view frame, Request& request);
+void decode(std::string_view frame, Reply& reply);
+
+// The limits on what a request names. Both ends check them, with the same words.
+void check_namespace(std::string_view name, std::string_view layout);
+void check_key(kvs_bytes key);
+void check_counts(size_t keys, size_t namespaces);
+void check_keys(Keys keys, size_t namespaces);
+void check_query(const Request& request);
+// Returns the version to speak with the sender of a hello.
+uint64_t negotiate(const Request& hello);
+
+}  // namespace kvside
