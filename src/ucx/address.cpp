@@ -1,0 +1,60 @@
+#include "ucx/address.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/in.h>
+
+#include <array>
+#include <cstring>
+#include <memory>
+
+#include "base/error.h"
+
+namespace kvside::ucx {
+
+SocketAddress::SocketAddress(const std::string& host, uint16_t port) {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int error =
+          getaddrinfo(host == "*" ? "0.0.0.0" : host.c_str(), std::to_string(port).c_str(), &hints, &found)) {
+    throw Error(KVS_INVALID, "cannot resolve {:?}: {}", host, gai_strerror(error));
+  }
+  // Peers look a name up as IPv4, so that is where to be found.
+  const addrinfo* chosen = found;
+  while (chosen != nullptr && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
+  *this = SocketAddress((chosen != nullptr ? chosen : found)->ai_addr);
+  freeaddrinfo(found);
+}
+
+SocketAddress::SocketAddress(const sockaddr* address) {
+  storage_.ss_family = address->sa_family;
+  std::memcpy(&storage_, address, size());
+}
+
+socklen_t SocketAddress::size() const {
+  return storage_.ss_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
+}
+
+std::string SocketAddress::host() const {
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(get(), size(), text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+// Both families keep the port in the same place.
+uint16_t SocketAddress::port() const { return ntohs(reinterpret_cast<const sockaddr_in*>(&storage_)->sin_port); }
+
+std::string SocketAddress::interface() const {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) throw_errno("cannot list the network interfaces");
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
+  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != storage_.ss_family) continue;
+    const bool is_loopback = (entry->ifa_flags & IFF_LOOPBACK) != 0 && host().starts_with("127.");
+    if (is_loopback || SocketAddress(entry->ifa_addr).host() == host()) return entry->ifa_name;
+  }
+  throw Error(KVS_INVALID, "no interface of this host has the address {}", host());
+}
+
+}  // namespace kvside::ucx

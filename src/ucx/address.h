@@ -1,0 +1,28 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <cstdint>
+#include <string>
+
+namespace kvside::ucx {
+
+class SocketAddress {
+ public:
+  // `host` is a name, a numeric address or "*". A name can take long to resolve.
+  SocketAddress(const std::string& host, uint16_t port);
+  explicit SocketAddress(const sockaddr* address);
+
+  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage_); }
+  [[nodiscard]] socklen_t size() const;
+  [[nodiscard]] std::string host() const;  // Numeric.
+  [[nodiscard]] uint16_t port() const;
+  [[nodiscard]] bool is_wildcard() const { return host() == "0.0.0.0" || host() == "::"; }
+  // The network interface that has this address.
+  [[nodiscard]] std::string interface() const;
+
+ private:
+  sockaddr_storage storage_{};
+};
+
+}  // namespace kvside::ucx

@@ -1,0 +1,60 @@
+// Moves byte ranges between arenas, on a thread of its own. It knows nothing of keys or leases.
+//
+// The calls only queue work and never wait. What comes of them is collected with take_news().
+#pragma once
+
+#include <mutex>
+#include <thread>
+
+#include "ucx/reads.h"
+#include "ucx/serves.h"
+
+namespace kvside::ucx {
+
+class Engine {
+ public:
+  struct News {
+    std::vector<Asked> asked;
+    std::vector<Landed> landed;
+  };
+
+  // Listens on a free port of `address`. A channel that has reads but is quiet for `stall` counts as broken.
+  Engine(std::span<char> arena, const SocketAddress& address, const std::vector<std::string>& devices, Millis stall);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  [[nodiscard]] uint16_t port() const { return port_; }
+
+  // The ranges belong to the engine until it reports the transfer's end, also after cancel().
+  void read(uint64_t transfer, uint64_t remote, const SocketAddress& address, std::string ticket,
+            std::vector<Range> into);
+  void cancel(uint64_t transfer);
+  void disconnect(uint64_t remote);
+
+  void serve(Asked ask, uint64_t tag, std::vector<Range> from);
+  void refuse(const Asked& ask);
+  void stop_serving(uint64_t tag);
+
+  // Readable while there is news.
+  [[nodiscard]] int fd() const { return has_news_.fd(); }
+  News take_news();
+
+ private:
+  void post(std::function<void()> command);
+  void run();
+
+  Worker worker_;
+  Reads reads_;
+  Serves serves_;
+  uint16_t port_;
+  bool stopping_ = false;
+
+  std::mutex mutex_;
+  std::vector<std::function<void()>> commands_;
+  News news_;
+  Signal has_commands_, has_news_;
+  std::thread thread_;
+};
+
+}  // namespace kvside::ucx
