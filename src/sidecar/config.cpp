@@ -1,0 +1,180 @@
+#include "sidecar/config.h"
+
+#include <toml++/toml.h>
+
+#include <CLI/CLI.hpp>
+#include <boost/algorithm/string.hpp>
+#include <charconv>
+
+#include "base/bytes.h"
+#include "base/size.h"
+
+namespace kvside {
+namespace {
+
+constexpr uint64_t kDefaultObjectBytes = 4096, kDefaultObjectsMax = 1U << 22U;
+constexpr uint64_t kArenaBytesMax = uint64_t{32} << 40U;
+
+constexpr const char* kFooter =
+    R"(Each flag is also a variable (KVSIDE_MAX_OBJECTS) and a key of the TOML file (max-objects).
+
+Examples:
+  kvsided --size 8GiB
+  kvsided --size 64GiB --listen 10.0.0.1:7070 --peer 10.0.0.2:7070 --peer node3:7070
+  kvsided --free)";
+
+// The flags that need more than CLI11's conversion.
+struct Texts {
+  std::string size, listen, file;
+  std::string eviction = "learned", log_level = "info";
+  std::vector<std::string> peers;
+  double lock_wait = 5, peer_timeout = 1;
+};
+
+const std::vector<std::string> kLevels{"debug", "info", "warning", "error"};  // NOLINT(cert-err58-cpp)
+
+void add_options(CLI::App& app, Config& config, Texts& texts) {
+  const auto option = [&](const std::string& name, auto& value, const char* type, const std::string& help) {
+    return app.add_option(name, value, help)->option_text(type);
+  };
+  option("--dir", config.dir, "DIR", "Holds the arena and the request socket (default: /dev/shm/kvside)");
+  option("--size", texts.size, "SIZE", "Payload bytes of the arena: 4096, 64KiB, 8GiB, 8g");
+  option("--max-objects", config.max_objects, "N", "Evict past this many (default: SIZE / 4KiB, up to 4194304)")
+      ->check(CLI::Range(1U, kObjectsMax));
+  option("--listen", texts.listen, "HOST:PORT", "Serve peers here; port 0 picks a free one");
+  option("--peer", texts.peers, "HOST:PORT", "Pull misses from this sidecar; may repeat")->delimiter(',');
+  option("--devices", config.devices, "NAME,...", "Interfaces for UCX (default: that of --listen)")->delimiter(',');
+  option("--peer-timeout", texts.peer_timeout, "SECONDS", "A peer this slow counts as silent (default: 1)")
+      ->check(CLI::Range(0.01, 20.0));
+  option("--eviction", texts.eviction, "POLICY", "learned (default) or lru")
+      ->transform(CLI::IsMember({"learned", "lru"}, CLI::ignore_case));
+  app.add_flag("--huge-pages", config.transparent_huge_pages, "Ask for transparent huge pages for the arena");
+  option("--hugetlbfs", config.hugetlbfs, "DIR", "Keep a new arena on this hugetlbfs mount");
+  option("--numa-nodes", config.numa_nodes, "NODES", "Spread new arena pages over these nodes: 0, 0-1, all");
+  option("--lock-wait", texts.lock_wait, "SECONDS", "How long a dying predecessor may take (default: 5)")
+      ->check(CLI::Range(0.0, 86400.0));
+  option("--log-level", texts.log_level, "LEVEL", "debug, info (default), warning or error")
+      ->transform(CLI::IsMember(kLevels, CLI::ignore_case));
+  app.add_flag("--wipe", config.wipe, "Discard what DIR holds, and start empty");
+  app.add_flag("--free", config.free, "Discard what DIR holds, give its memory back, and exit");
+  option("--config", texts.file, "FILE", "A TOML file of further settings")->check(CLI::ExistingFile);
+  for (CLI::Option* flag : app.get_options()) {
+    if (flag == app.get_help_ptr()) continue;
+    flag->envname("KVSIDE_" + boost::to_upper_copy(boost::replace_all_copy(flag->get_lnames().front(), "-", "_")));
+  }
+  app.set_version_flag("--version", "kvsided " KVSIDE_VERSION);
+  app.footer(kFooter);
+}
+
+void add_value(CLI::Option& option, const toml::node& node) {
+  if (const auto* list = node.as_array()) {
+    for (const toml::node& item : *list) add_value(option, item);
+  } else if (const auto text = node.value_exact<std::string>()) {
+    option.add_result(*text);
+  } else if (const auto flag = node.value_exact<bool>()) {
+    option.add_result(*flag ? "true" : "false");
+  } else if (const auto whole = node.value_exact<int64_t>()) {
+    option.add_result(std::to_string(*whole));
+  } else if (const auto number = node.value_exact<double>()) {
+    option.add_result(fmt::to_string(*number));
+  } else {
+    throw CLI::ValidationError(option.get_name(), "takes a string, a number or a list");
+  }
+}
+
+void read_file(CLI::App& app, const std::string& path) {
+  toml::table table;
+  try {
+    table = toml::parse_file(path);
+  } catch (const toml::parse_error& error) {
+    throw Error(KVS_INVALID, "{:?}, line {}: {}", path, error.source().begin.line, printable(error.description()));
+  }
+  std::set<std::string> seen;
+  for (const auto& [key, node] : table) {
+    const std::string name = boost::to_lower_copy(boost::replace_all_copy(std::string(key.str()), "_", "-"));
+    try {
+      CLI::Option* option = app.get_option_no_throw("--" + name);
+      if (option == nullptr || option->get_envname().empty() || name == "config") {
+        throw CLI::ValidationError(std::string(key.str()), "no such setting; see kvsided --help");
+      }
+      if (!seen.insert(name).second) throw CLI::ValidationError(name, "set twice");
+      if (option->count() != 0) continue;
+      add_value(*option, node);
+      if (option->count() != 0) option->run_callback();
+    } catch (const CLI::Error& error) {
+      throw Error(KVS_INVALID, "{:?}, line {}: {}", path, node.source().begin.line, printable(error.what()));
+    }
+  }
+}
+
+uint64_t arena_bytes(const std::string& text) {
+  if (text.empty()) throw Error(KVS_INVALID, "--size is needed, such as --size 8GiB");
+  const std::optional<uint64_t> size = parse_size(text);
+  if (!size || *size == 0) throw Error(KVS_INVALID, "--size {:?} is not a size; write 4096, 64KiB or 8GiB", text);
+  if (*size > kArenaBytesMax) throw Error(KVS_INVALID, "--size {} is past the limit of 32 TiB", format_size(*size));
+  return extent_bytes(*size);
+}
+
+void finish(Config& config, const Texts& texts) {
+  const auto millis = [](double seconds) { return std::chrono::round<Millis>(std::chrono::duration<double>(seconds)); };
+  config.lock_wait = millis(texts.lock_wait);
+  config.peer_timeout = millis(texts.peer_timeout);
+  config.eviction = texts.eviction == "lru" ? EvictionPolicy::kLru : EvictionPolicy::kLearned;
+  config.log_level = static_cast<Level>(std::ranges::find(kLevels, texts.log_level) - kLevels.begin());
+  if (config.free) return;
+
+  config.size = arena_bytes(texts.size);
+  if (config.max_objects == 0) {
+    config.max_objects = std::clamp<uint64_t>(config.size / kDefaultObjectBytes, 1, kDefaultObjectsMax);
+  }
+  if (!texts.listen.empty()) config.listen = Address::parse(texts.listen);
+  if (texts.peers.size() > kLinksMax) {
+    throw Error(KVS_INVALID, "{} peers are past the limit of {} links", texts.peers.size(), kLinksMax);
+  }
+  for (const std::string& peer : texts.peers) {
+    config.peers.push_back(Address::parse(peer));
+    if (config.peers.back().port == 0) throw Error(KVS_INVALID, "--peer {:?} needs a port other than 0", peer);
+  }
+  if (!config.listen && !config.peers.empty()) throw Error(KVS_INVALID, "--peer needs --listen HOST:PORT");
+}
+
+}  // namespace
+
+Address Address::parse(const std::string& text) {
+  Address address;
+  const size_t colon = text.rfind(':');
+  address.host = text.substr(0, colon);
+  const bool in_brackets = address.host.starts_with('[') && address.host.ends_with(']');
+  if (in_brackets) address.host = address.host.substr(1, address.host.size() - 2);
+  const char* const end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data() + (colon + 1), end, address.port);
+  if (colon == std::string::npos || error != std::errc() || stop != end || address.host.empty() ||
+      !boost::all(address.host, boost::is_alnum() || boost::is_any_of(in_brackets ? ":.%" : ".-_*"))) {
+    throw Error(KVS_INVALID, "{:?} is not an address; write HOST:PORT, such as 10.0.0.1:7070 or [::1]:7070", text);
+  }
+  return address;
+}
+
+std::string Address::text() const {
+  return host.find(':') != std::string::npos ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port);
+}
+
+std::optional<Config> read_config(int argc, const char* const* argv) {
+  CLI::App app("Holds this node's KV cache in shared memory, and moves it between nodes.", "kvsided");
+  Config config;
+  Texts texts;
+  add_options(app, config, texts);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return std::nullopt;
+  } catch (const CLI::Error& error) {
+    throw Error(KVS_INVALID, "{}; see kvsided --help", printable(error.what()));
+  }
+  if (!texts.file.empty()) read_file(app, texts.file);
+  finish(config, texts);
+  return config;
+}
+
+}  // namespace kvside

@@ -1,0 +1,207 @@
+#include "sidecar/directory.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <numa.h>
+#include <numaif.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#include "base/parallel.h"
+#include "base/size.h"
+
+namespace kvside {
+namespace {
+
+namespace fs = std::filesystem;
+
+// What the records and the index of a small cache take. Their tables grow later, while there is room.
+constexpr uint64_t kMetadataBytesLeast = 256U << 10U;
+constexpr uint64_t kFillPieceBytes = 16U << 20U, kFillRoundBytes = 1U << 30U;
+constexpr size_t kFillThreadsMax = 16;
+constexpr std::string_view kHugeFilePrefix = "kvside-arena-";
+
+fs::path unfinished(const fs::path& path) { return path.string() + ".new"; }
+
+Fd create_file(const fs::path& path) {
+  fs::remove(path);
+  return open_file(path, O_RDWR | O_CREAT | O_EXCL);
+}
+
+// Whoever may write the directory may use the cache, and nobody else may read it.
+void inherit_permissions(const fs::path& dir) {
+  const auto writers = static_cast<mode_t>(fs::status(dir).permissions());
+  umask(((writers & S_IWGRP) != 0 ? 0 : S_IRWXG) | ((writers & S_IWOTH) != 0 ? 0 : S_IRWXO));
+}
+
+}  // namespace
+
+Directory::Directory(const Config& config, std::function<void()> check_stop)
+    : config_(config), check_stop_(std::move(check_stop)), paths_(config.dir) {
+  fs::create_directories(paths_.dir);
+  inherit_permissions(paths_.dir);
+  lock_ = open_file(paths_.lock, O_RDWR | O_CREAT);
+  for (const Time deadline = Clock::now() + config.lock_wait; !try_lock_byte(lock_, kSidecarByte);) {
+    check_stop_();
+    if (Clock::now() >= deadline) {
+      throw Error(KVS_EXISTS, "another kvsided is using {:?}; stop it, or choose another --dir", paths_.dir.native());
+    }
+    std::this_thread::sleep_for(Millis(2));
+  }
+}
+
+bool Directory::open() {
+  if (!config_.wipe && fs::exists(paths_.records)) {
+    adopt();
+    return false;
+  }
+  discard();
+  try {
+    create();
+    adopt();
+  } catch (...) {
+    discard();
+    throw;
+  }
+  return true;
+}
+
+void Directory::create() {
+  if (!config_.hugetlbfs.empty()) {
+    fs::create_symlink(fs::absolute(config_.hugetlbfs) / fmt::format("{}{:x}", kHugeFilePrefix, random_id()),
+                       paths_.arena);
+  }
+  grow_arena(open_file(paths_.arena, O_RDWR | O_CREAT), 0);
+  Records::format(create_file(unfinished(paths_.records)), random_id(), config_.size);
+  fs::rename(unfinished(paths_.records), paths_.records);
+  fault("start.created");
+}
+
+void Directory::adopt() {
+  Fd records = open_file(paths_.records, O_RDWR);
+  Records::Summary found{};
+  try {
+    found = Records::inspect(records);
+    if (!fs::exists(paths_.arena) || fs::file_size(paths_.arena) < found.arena_bytes) {
+      throw Error(KVS_CORRUPT, "its arena is missing or cut short");
+    }
+    if (found.arena_bytes > config_.size) {
+      throw Error(KVS_INVALID, "it has {} bytes ({}), and --size gives only {} ({})", found.arena_bytes,
+                  format_size(found.arena_bytes), config_.size, format_size(config_.size));
+    }
+  } catch (const Error& error) {
+    throw Error(error.status(), "cannot adopt the cache in {:?}: {}; --wipe discards it", paths_.dir.native(),
+                error.what());
+  }
+  if (arena_.data() == nullptr) {
+    grow_arena(open_file(paths_.arena, O_RDWR), found.arena_bytes);
+    // Only transfers touch the arena from this process, and the first hit should not wait for them.
+    if (config_.listen) {
+      prefaulter_ = std::jthread([this](const std::stop_token& stop) {
+        for (uint64_t at = 0; at < config_.size && !stop.stop_requested(); at += kFillPieceBytes) {
+          arena_.prefault(at, kFillPieceBytes);
+        }
+      });
+    }
+  }
+  records_ = std::make_unique<Records>(std::move(records), config_.size, config_.max_objects, random_id());
+  fault("start.adopted");
+  fs::remove(paths_.index);
+  index_ = std::make_unique<Index>(create_file(unfinished(paths_.index)), records_->objects.all(),
+                                   records_->objects.count(), records_->incarnation());
+}
+
+void Directory::publish_index() const {
+  fault("start.indexed");
+  fs::rename(unfinished(paths_.index), paths_.index);
+}
+
+void Directory::discard() const {
+  if (fs::exists(paths_.records)) Records::disown(open_file(paths_.records, O_RDWR));
+  fs::remove(paths_.records);
+  if (fs::is_symlink(paths_.arena)) {
+    const fs::path target = fs::read_symlink(paths_.arena);
+    if (target.filename().native().starts_with(kHugeFilePrefix)) fs::remove(target);
+  }
+  for (const fs::path& path :
+       {paths_.arena, paths_.index, paths_.socket, unfinished(paths_.records), unfinished(paths_.index)}) {
+    fs::remove(path);
+  }
+}
+
+// Maps the arena, and gives it every page past the first `filled` bytes.
+void Directory::grow_arena(const Fd& file, uint64_t filled) {
+  struct statfs system {};
+  if (fstatfs(file.get(), &system) != 0) throw_errno("cannot ask for the free space of {:?}", paths_.dir.native());
+  const auto in_pages = [&](uint64_t bytes) { return (bytes + system.f_bsize - 1) / system.f_bsize * system.f_bsize; };
+  // A start that was killed may have left pages past those that the records know of.
+  if (file_size(file) > in_pages(filled)) resize_file(file, in_pages(filled));
+  if (fstatfs(file.get(), &system) != 0) throw_errno("cannot ask for the free space of {:?}", paths_.dir.native());
+
+  const bool is_huge = system.f_type == HUGETLBFS_MAGIC;
+  const uint64_t needed =
+      in_pages(config_.size) - in_pages(filled) + (filled == 0 && !is_huge ? kMetadataBytesLeast : 0);
+  const uint64_t available = system.f_bavail * system.f_bsize;
+  if (system.f_blocks != 0 && needed > available) {
+    throw Error(KVS_NO_ROOM,
+                "--size {} needs {} more, but the file system of {:?} has {} free of {}; lower --size, or enlarge "
+                "it (docker run --shm-size, or mount -o remount,size=...)",
+                format_size(config_.size), format_size(needed), paths_.dir.native(), format_size(available),
+                format_size(system.f_blocks * system.f_bsize));
+  }
+  if (!is_huge && system.f_type != TMPFS_MAGIC) {
+    log(Level::kWarning,
+        "{:?} is not on tmpfs, so the cache is written to disk, and is not safe to adopt after a reboot",
+        paths_.dir.native());
+  }
+
+  resize_file(file, in_pages(config_.size));
+  try {
+    arena_ = Mapping(file, Access::kWrite);
+    place_pages();
+    fill(in_pages(filled));
+  } catch (const Error& error) {
+    resize_file(file, in_pages(filled));
+    throw Error(error.status(), "{}{}", error.what(), is_huge ? "; is vm.nr_hugepages large enough?" : "");
+  }
+  fault("start.filled");
+}
+
+void Directory::place_pages() const {
+  if (config_.transparent_huge_pages && madvise(arena_.data(), arena_.size(), MADV_HUGEPAGE) != 0) {
+    throw_errno("--huge-pages is not possible here");
+  }
+  if (config_.numa_nodes.empty()) return;
+  const std::unique_ptr<bitmask, decltype(&numa_bitmask_free)> nodes(
+      numa_available() == 0 ? numa_parse_nodestring(config_.numa_nodes.c_str()) : nullptr, numa_bitmask_free);
+  if (!nodes)
+    throw Error(KVS_INVALID, "--numa-nodes {:?} names no nodes that this process may use", config_.numa_nodes);
+  if (mbind(arena_.data(), arena_.size(), MPOL_INTERLEAVE, nodes->maskp, nodes->size + 1, 0) != 0) {
+    throw_errno("cannot place the arena on --numa-nodes {:?}", config_.numa_nodes);
+  }
+}
+
+// Unlike fallocate(), which locks the file, page faults run in parallel.
+void Directory::fill(uint64_t from) const {
+  Time next_log = Clock::now() + std::chrono::seconds(2);
+  for (uint64_t round = from; round < arena_.size(); round += kFillRoundBytes) {
+    check_stop_();
+    if (Clock::now() >= next_log) {
+      log(Level::kInfo, "filling the arena: {} of {}", format_size(round), format_size(arena_.size()));
+      next_log = Clock::now() + std::chrono::seconds(2);
+    }
+    const uint64_t end = std::min(round + kFillRoundBytes, arena_.size());
+    std::atomic<int> failure = 0;
+    parallel_for((end - round + kFillPieceBytes - 1) / kFillPieceBytes, kFillThreadsMax, [&](size_t piece) {
+      const uint64_t at = round + piece * kFillPieceBytes;
+      if (madvise(arena_.data() + at, std::min(kFillPieceBytes, end - at), MADV_POPULATE_WRITE) != 0) failure = errno;
+    });
+    if (failure == EINVAL) throw Error(KVS_SYSTEM, "cannot fill the arena: that needs Linux 5.14 or later");
+    if (failure != 0) {
+      throw Error(KVS_NO_ROOM, "memory ran out after {} of --size {}; lower --size", format_size(round),
+                  format_size(config_.size));
+    }
+  }
+}
+
+}  // namespace kvside

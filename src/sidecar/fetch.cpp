@@ -1,0 +1,337 @@
+#include "sidecar/fetch.h"
+
+#include "shm/hash.h"
+#include "sidecar/log.h"
+#include "sidecar/ticket.h"
+
+namespace kvside {
+namespace {
+
+// A lease at a peer is renewed once in each peer timeout, and lasts this many.
+constexpr int kLeaseTimeouts = 3;
+
+}  // namespace
+
+Fetch::Fetch(Shared& shared, uint64_t id, Hold& lease, const Query& query, Time now, Millis timeout)
+    : shared_(shared),
+      store_(shared.store),
+      id_(id),
+      lease_(lease),
+      lease_id_(lease.id()),
+      spaces_(query.spaces.begin(), query.spaces.end()),
+      each_(query.each),
+      peek_(query.peek),
+      first_hits_(count_hits(lease.entries, spaces_.size())),
+      deadline_(now + timeout),
+      asking_deadline_(now + timeout / 2),
+      next_renewal_(now + shared.peer_timeout),
+      shortfall_(lease.shortfall) {
+  for (const kvs_bytes key : query.keys) key_bytes_ += as_view(key);
+  const char* next = key_bytes_.data();
+  for (const kvs_bytes key : query.keys) keys_.push_back({std::exchange(next, next + key.size), key.size});
+  lease_.pulled.resize(lease_.entries.size());
+  take_local(false);
+  for (size_t key = final_keys_; key < keys_.size(); ++key) {
+    if (!is_whole(key)) missing_.push_back(key);
+  }
+}
+
+// ---- Asking ----
+
+void Fetch::ask(std::span<Link* const> links, Time now) {
+  for (Link* link : links) offers_.push_back({.link = link});
+  for (Offer& offer : offers_) {
+    if (offer.link->state() == Link::State::kUp) send_lock(offer, now);
+  }
+}
+
+void Fetch::link_up(Link& link, Time now) {
+  Offer* offer = offer_of(link);
+  if (offer != nullptr && offer->state == Offer::State::kConnecting) send_lock(*offer, now);
+}
+
+void Fetch::link_lost(Link& link, kvs_status why, Time now) {
+  Offer* offer = offer_of(link);
+  if (offer == nullptr || offer->state == Offer::State::kOver) return;
+  offer->state = Offer::State::kOver;
+  note(why);
+  plan(now);
+}
+
+void Fetch::answered(Link& link, const Reply& reply, Time now) {
+  Offer* offer = offer_of(link);
+  if (offer == nullptr || offer->state != Offer::State::kAsked) return;
+  offer->state = reply.extents.empty() ? Offer::State::kOver : Offer::State::kLeased;
+  offer->extents = reply.extents;
+  if (is_stale()) return end(KVS_STALE, now);
+  if (reply.status != KVS_OK) {
+    note(reply.status == KVS_LAYOUT_MISMATCH || reply.status == KVS_LIMIT ? static_cast<kvs_status>(reply.status)
+                                                                          : KVS_PEER_FAILED);
+    send_unlock(*offer, now);
+  }
+  // A copy keeps the layout that it was stored with, even if its reader gave none.
+  for (size_t rank = 0; rank < std::min(spaces_.size(), reply.layouts.size()); ++rank) {
+    const std::string_view layout = as_view(reply.layouts[rank]);
+    if (layout.size() > KVS_LAYOUT_BYTES_MAX || !store_.namespaces.agree(spaces_[rank], layout)) {
+      note(KVS_LAYOUT_MISMATCH);
+      send_unlock(*offer, now);
+    }
+  }
+  plan(now);
+}
+
+Fetch::Offer* Fetch::offer_of(const Link& link) {
+  const auto found = std::ranges::find(offers_, &link, &Offer::link);
+  return found != offers_.end() ? &*found : nullptr;
+}
+
+void Fetch::send_lock(Offer& offer, Time now) {
+  Request request{.verb = "lock", .id = id_, .each = true, .peek = peek_};
+  request.timeout_ms = shared_.peer_timeout.count() * kLeaseTimeouts;
+  for (const NamespaceId space : spaces_) {
+    request.namespaces.push_back(as_bytes(store_.namespaces[space].name()));
+    request.layouts.push_back(as_bytes(store_.namespaces[space].layout()));
+  }
+  for (const size_t key : missing_) request.keys.push_back(keys_[key]);
+  const bool sent = !is_stale() && offer.link->send(std::move(request), now);
+  offer.state = sent ? Offer::State::kAsked : Offer::State::kOver;
+  if (!sent) note(KVS_LIMIT);
+}
+
+void Fetch::send_unlock(Offer& offer, Time now) {
+  const Offer::State state = std::exchange(offer.state, Offer::State::kOver);
+  if (state == Offer::State::kAsked || state == Offer::State::kLeased) {
+    offer.link->send({.verb = "unlock", .target = id_}, now);
+  }
+}
+
+void Fetch::tick(Time now) {
+  if (has_ended()) return;
+  if (now >= deadline_) return end(KVS_TIMEOUT, now);
+  if (now >= next_renewal_) {
+    next_renewal_ = now + shared_.peer_timeout;
+    const auto life_ms = static_cast<uint64_t>(shared_.peer_timeout.count() * kLeaseTimeouts);
+    for (const Offer& offer : offers_) {
+      if (offer.state != Offer::State::kLeased) continue;
+      offer.link->send({.verb = "result", .timeout_ms = life_ms, .target = id_, .first = KVS_KEYS_MAX}, now);
+    }
+  }
+  if (phase_ == Phase::kAsking || (is_blocked() && !shared_.claims.contains(blocker_))) plan(now);
+}
+
+// ---- Planning ----
+
+bool Fetch::is_whole(size_t key) const {
+  return count_hits(std::span(lease_.entries).subspan(key * spaces_.size(), spaces_.size()), spaces_.size()) == 1;
+}
+
+bool Fetch::is_stale() const {
+  return !std::ranges::all_of(spaces_, [&](NamespaceId space) { return store_.namespaces.is_live(space); });
+}
+
+Slot Fetch::parent_of(size_t entry) const {
+  const size_t key = entry / spaces_.size();
+  return each_ || key == 0 ? kNoSlot : store_.find(spaces_[entry % spaces_.size()], as_view(keys_[key - 1]));
+}
+
+// Holds what this node has, past a gap too, since a peer may fill the gap.
+void Fetch::take_local(bool as_pulled) {
+  const size_t first = final_keys_ * spaces_.size();
+  const std::vector<Slot> found = store_.find({spaces_, Keys(keys_).subspan(final_keys_), true});
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (found[i] == kNoSlot || lease_.entries[first + i] != kNoSlot) continue;
+    store_.holds.set(lease_, first + i, found[i]);
+    lease_.pulled[first + i] = as_pulled;
+  }
+  while (final_keys_ < keys_.size() && is_whole(final_keys_)) ++final_keys_;
+}
+
+// Goes ahead once the answers cover every key, or no more will come in time.
+void Fetch::plan(Time now) {
+  if (phase_ != Phase::kAsking && phase_ != Phase::kBlocked) return;
+  if (is_stale()) return end(KVS_STALE, now);
+  const auto any_offer = [&](Offer::State state) { return std::ranges::count(offers_, state, &Offer::state) != 0; };
+  const bool is_open = any_offer(Offer::State::kConnecting) || any_offer(Offer::State::kAsked);
+  // With nothing on offer there is no pull to save time for.
+  if (is_open && !any_offer(Offer::State::kLeased)) return;
+  take_local(true);
+  if (!choose() && is_open) {
+    if (now < asking_deadline_) return items_.clear();
+    note(KVS_TIMEOUT);
+  }
+
+  const auto is_claimed = [&](const Item& item) { return shared_.claims.contains(item.identity); };
+  if (const auto last = std::find_if(items_.rbegin(), items_.rend(), is_claimed); last != items_.rend()) {
+    blocker_ = last->identity;
+    phase_ = Phase::kBlocked;
+    return items_.clear();
+  }
+  reserve();
+  pull(now);
+}
+
+// Gives each missing object to the least loaded peer that has it. Returns whether that covers them all.
+bool Fetch::choose() {
+  const size_t ranks = spaces_.size();
+  for (Offer& offer : offers_) offer.bytes = 0;
+  bool covered = true;
+  for (size_t peer_entry = 0; peer_entry < missing_.size() * ranks; ++peer_entry) {
+    const size_t key = missing_[peer_entry / ranks];
+    const size_t entry = key * ranks + peer_entry % ranks;
+    if (key < final_keys_ || lease_.entries[entry] != kNoSlot) continue;
+    Offer* best = nullptr;
+    for (Offer& offer : offers_) {
+      const bool has_it = offer.state == Offer::State::kLeased && extent_at(offer.extents, peer_entry).flags != 0;
+      if (has_it && (best == nullptr || offer.bytes < best->bytes)) best = &offer;
+    }
+    if (best == nullptr) {
+      covered = false;
+      if (each_) continue;
+      while (!items_.empty() && items_.back().entry / ranks == key) items_.pop_back();
+      break;
+    }
+    items_.push_back({.entry = entry,
+                      .peer_entry = static_cast<uint32_t>(peer_entry),
+                      .offer = static_cast<size_t>(best - offers_.data()),
+                      .extent = extent_at(best->extents, peer_entry),
+                      .identity = identity(spaces_[entry % ranks], as_view(keys_[key]))});
+    best->bytes += items_.back().extent.size;
+  }
+  return covered;
+}
+
+// Drops the items from the first key that finds no room.
+void Fetch::reserve() {
+  const size_t ranks = spaces_.size();
+  std::vector<Slot> previous(ranks);
+  for (Item& item : items_) {
+    const size_t key = item.entry / ranks;
+    Slot& parent = previous[item.entry % ranks];
+    if (const Slot stored = parent_of(item.entry)) parent = stored;
+    parent = item.slot =
+        store_.objects.reserve(spaces_[item.entry % ranks], as_view(keys_[key]), item.extent.size, parent);
+    if (item.slot != kNoSlot) continue;
+    shortfall_ = KVS_NO_ROOM;
+    for (; !items_.empty() && items_.back().entry / ranks >= key; items_.pop_back()) {
+      if (items_.back().slot != kNoSlot) store_.objects.unpin(items_.back().slot);
+    }
+    break;
+  }
+  fault("pull.reserved");
+}
+
+// ---- Pulling ----
+
+void Fetch::pull(Time now) {
+  phase_ = Phase::kPulling;
+  for (size_t index = 0; index < items_.size(); ++index) {
+    offers_[items_[index].offer].items.push_back(index);
+    shared_.claims.insert(items_[index].identity);
+  }
+  for (Offer& offer : offers_) {
+    if (offer.items.empty()) {
+      send_unlock(offer, now);
+      continue;
+    }
+    Ticket ticket{.lease = {shared_.incarnation, id_}};
+    std::vector<ucx::Range> into;
+    for (const size_t index : offer.items) {
+      ticket.entries.push_back(items_[index].peer_entry);
+      into.push_back({store_.objects[items_[index].slot].offset, items_[index].extent.size});
+    }
+    shared_.engine.read(id_ + (&offer - offers_.data()), offer.link->incarnation(), offer.link->ucx_address(),
+                        ticket.pack(), std::move(into));
+    offer.is_transferring = true;
+    ++transfers_;
+  }
+  commit(now);
+}
+
+void Fetch::landed(const ucx::Landed& news, Time now) {
+  fault("pull.landed");
+  Offer& offer = offers_[news.transfer - id_];
+  for (const uint32_t checksum : news.checksums) {
+    Item& item = items_[offer.items[offer.landed++]];
+    offer.link->bytes_pulled += item.extent.size;
+    shared_.counters.bytes_pulled += item.extent.size;
+    item.state = checksum == item.extent.checksum ? Item::State::kLanded : Item::State::kFailed;
+    if (item.state == Item::State::kLanded || has_ended()) continue;
+    log(Level::kWarning, "an object from peer {} failed its checksum; run kvctl verify there",
+        offer.link->address().text());
+    ++shared_.counters.corrupt_pulls;
+    shortfall_ = KVS_CORRUPT;
+  }
+  if (news.state == ucx::Landed::State::kRunning) return commit(now);
+
+  offer.is_transferring = false;
+  --transfers_;
+  if (offer.landed < offer.items.size()) note(KVS_PEER_FAILED);
+  for (; offer.landed < offer.items.size(); ++offer.landed)
+    items_[offer.items[offer.landed]].state = Item::State::kFailed;
+  const bool is_same_link = offer.state == Offer::State::kLeased;
+  send_unlock(offer, now);
+  if (news.state == ucx::Landed::State::kDone) offer.link->transfer_succeeded();
+  if (news.state == ucx::Landed::State::kBroken && is_same_link) offer.link->transfer_broke(now);
+  has_ended() ? give_back() : commit(now);
+}
+
+// In order, so that each object finds its parent.
+void Fetch::commit(Time now) {
+  if (has_ended()) return;
+  if (is_stale()) return end(KVS_STALE, now);
+  for (; committed_ < items_.size() && items_[committed_].state != Item::State::kFlying; ++committed_) {
+    Item& item = items_[committed_];
+    if (item.state == Item::State::kFailed && !each_) break;
+    if (item.state == Item::State::kLanded) {
+      const Arrival arrival{.batch_size = static_cast<uint32_t>(items_.size()),
+                            .ends_batch = committed_ + spaces_.size() >= items_.size(),
+                            .pulled = true};
+      store_.holds.set(lease_, item.entry,
+                       store_.objects.commit(item.slot, item.extent.checksum, parent_of(item.entry), arrival));
+      lease_.pulled[item.entry] = true;
+    }
+    store_.objects.unpin(std::exchange(item.slot, kNoSlot));
+    shared_.claims.erase(shared_.claims.find(item.identity));
+  }
+  if (committed_ < items_.size()) final_keys_ = items_[committed_].entry / spaces_.size();
+  if (committed_ == items_.size() || items_[committed_].state == Item::State::kFailed) end(KVS_OK, now);
+}
+
+void Fetch::end(kvs_status why, Time now) {
+  if (has_ended()) return;
+  phase_ = Phase::kEnded;
+  if (why != KVS_OK) shortfall_ = why;
+  for (Offer& offer : offers_) {
+    if (offer.is_transferring) shared_.engine.cancel(id_ + (&offer - offers_.data()));
+    send_unlock(offer, now);
+  }
+  for (const Item& item : std::span(items_).subspan(committed_)) {
+    store_.objects.remove(item.slot);
+    shared_.claims.erase(shared_.claims.find(item.identity));
+  }
+  give_back();
+
+  // Keys before final_keys_ may have been unlocked already, so they are not looked at again.
+  const size_t ranks = spaces_.size();
+  while (final_keys_ < keys_.size() && is_whole(final_keys_)) ++final_keys_;
+  for (size_t entry = final_keys_ * ranks; !each_ && entry < lease_.entries.size(); ++entry) {
+    if (lease_.entries[entry] != kNoSlot) store_.holds.set(lease_, entry, kNoSlot);
+  }
+  const auto pulled = static_cast<size_t>(
+      std::ranges::count_if(missing_, [&](size_t key) { return each_ ? is_whole(key) : key < final_keys_; }));
+  lease_.shortfall = pulled == missing_.size() ? KVS_OK : shortfall_;
+  shared_.counters.shortfalls += lease_.shortfall != KVS_OK ? 1 : 0;
+  if (peek_) return;
+  shared_.counters.keys_pulled += pulled;
+  shared_.counters.keys_hit += each_ ? pulled : final_keys_ - first_hits_;
+}
+
+// Space that a transfer could still write stays pinned, as retiring, until the engine says that it cannot.
+void Fetch::give_back() {
+  if (transfers_ != 0) return;
+  for (Item& item : items_) {
+    if (item.slot != kNoSlot) store_.objects.unpin(std::exchange(item.slot, kNoSlot));
+  }
+}
+
+}  // namespace kvside

@@ -1,0 +1,72 @@
+// Leases and reservations: lists of pinned objects, each with an owner.
+//
+// A session's hold is also in the records, so it outlives the sidecar. A peer's is not: its transfers die with us.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "sidecar/objects.h"
+
+namespace kvside {
+
+// Set in the owner of a peer's hold. A session's id is a file offset, so it never has this bit.
+constexpr uint64_t kPeerOwner = uint64_t{1} << 63U;
+constexpr size_t kHoldsPerOwnerMax = 65536;
+
+struct HoldId {
+  uint64_t owner, id;
+  auto operator<=>(const HoldId&) const = default;
+};
+
+struct Hold {
+  [[nodiscard]] HoldId id() const { return {about.owner, about.id}; }
+  [[nodiscard]] size_t key_count() const { return entries.size() / about.ranks; }
+
+  HoldRecord::Description about;
+  // A lease has key k of namespace n at k * ranks + n. A reservation has the parent, then one entry a key.
+  std::vector<Slot> entries;
+  std::vector<uint32_t> records;
+
+  // How a lease's task went. A restart forgets these.
+  kvs_status shortfall = KVS_OK;
+  std::vector<bool> pulled;  // Empty, or one for each entry.
+};
+
+class Holds {
+ public:
+  struct Counts {
+    uint64_t leases = 0, reservations = 0;
+  };
+
+  Holds(Records& records, Objects& objects);
+
+  // Pins the entries. Throws KVS_LIMIT, with nothing changed, if the table is full.
+  Hold& add(HoldRecord::Description about, std::vector<Slot> entries);
+  // Pins `slot` in place of what the entry had. Either may be kNoSlot.
+  void set(Hold& hold, size_t index, Slot slot);
+  void release(Hold& hold);
+
+  Hold* find(HoldId id);
+  // The first hold of the owner, or null.
+  Hold* first_of(uint64_t owner);
+  [[nodiscard]] const std::map<HoldId, Hold>& all() const { return holds_; }
+  // Only those who hold something.
+  [[nodiscard]] const std::map<uint64_t, Counts>& owners() const { return owners_; }
+  [[nodiscard]] const Counts& counts() const { return counts_; }
+
+ private:
+  bool adopt(uint32_t head, std::vector<bool>& claimed);
+  void write(Hold& hold);
+  Hold& insert(Hold hold);
+  void count(const Hold& hold, int64_t change);
+
+  Table<HoldRecord>& table_;
+  Objects& objects_;
+  std::map<HoldId, Hold> holds_;
+  std::map<uint64_t, Counts> owners_;
+  Counts counts_;
+  size_t entry_count_ = 0;
+};
+
+}  // namespace kvside

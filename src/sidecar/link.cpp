@@ -1,0 +1,140 @@
+#include "sidecar/link.h"
+
+#include "base/fault.h"
+#include "sidecar/log.h"
+
+namespace kvside {
+namespace {
+
+// A refusal comes back at once, so it only needs enough of a pause to keep a flood of locks from repeating it.
+constexpr Millis kAfterRefusal{5};
+// A hello can be lost for good, as when a name did not resolve.
+constexpr Millis kProbeLife{3000}, kProbeLifeLeast{100};
+constexpr unsigned kRestDoublingsMax = 5;
+constexpr unsigned kRepliesPerTurn = 32;
+
+}  // namespace
+
+bool Link::wake(Time now) {
+  if (state_ == State::kDown && now >= retry_at_) dial(State::kConnecting, now);
+  return state_ == State::kConnecting || (state_ == State::kUp && now >= rest_until_);
+}
+
+void Link::retry(Time now) {
+  retry_at_ = now;
+  if (state_ == State::kSilent && now - dialed_ > kProbeLifeLeast) dial(State::kSilent, now);
+}
+
+bool Link::send(Request request, Time now) {
+  request.session = shared_.incarnation;
+  shared_.reactor.nudge(dialer_->socket.get(zmq::sockopt::fd));
+  if (!dialer_->send(encode(request))) return false;
+  if (awaited_++ == 0) deadline_ = now + (state_ == State::kSilent ? kProbeLife : shared_.timeout);
+  return true;
+}
+
+// A peer can answer requests and yet never deliver, as behind a firewall. Each such failure doubles its rest.
+void Link::transfer_broke(Time now) {
+  if (broken_transfers_ != 0)
+    rest_until_ = now + shared_.timeout * (1U << std::min(broken_transfers_, kRestDoublingsMax));
+  ++broken_transfers_;
+  dialer_->update();
+  lose(dialer_->has_failed() ? State::kDown : State::kSilent, "a transfer over UCX failed or stalled", now);
+}
+
+void Link::tick(Time now) {
+  if (now >= deadline()) lose(State::kSilent, "it did not answer in time", now);
+}
+
+void Link::dial(State state, Time now) {
+  hang_up();
+  state_ = state;
+  dialed_ = now;
+  try {
+    dialer_ = std::make_unique<Dialer>(shared_.context, zmq::socket_type::dealer, "tcp://" + address_.text(),
+                                       Dialer::Redial::kNever);
+  } catch (const zmq::error_t& error) {
+    log(Level::kWarning, "cannot connect to peer {}: {}", address_.text(), error.what());
+    state_ = State::kDown;
+    retry_at_ = now + kProbeLife;
+    return;
+  }
+  for (zmq::socket_t* socket : {&dialer_->socket, &dialer_->monitor}) {
+    shared_.reactor.watch(socket->get(zmq::sockopt::fd), [this] { return receive(); });
+  }
+  send({.verb = "hello", .version = kProtocolVersion, .oldest_version = kOldestProtocolVersion}, now);
+}
+
+void Link::hang_up() {
+  if (!dialer_) return;
+  for (zmq::socket_t* socket : {&dialer_->socket, &dialer_->monitor}) {
+    shared_.reactor.forget(socket->get(zmq::sockopt::fd));
+  }
+  dialer_.reset();
+  awaited_ = 0;
+}
+
+void Link::lose(State state, std::string_view cause, Time now) {
+  if (std::exchange(last_cause_, cause) != cause) log(Level::kWarning, "peer {} is away: {}", address_.text(), cause);
+  hang_up();
+  state_ = State::kDown;
+  retry_at_ = now + kAfterRefusal;
+  if (state == State::kSilent) dial(state, now);
+  shared_.listener.link_lost(*this, state == State::kSilent ? KVS_TIMEOUT : KVS_PEER_FAILED);
+}
+
+bool Link::receive() {
+  const Time now = Clock::now();
+  for (unsigned received = 0; received < kRepliesPerTurn && dialer_; ++received) {
+    const std::optional<zmq::message_t> frame = dialer_->receive();
+    if (!frame) {
+      dialer_->update();
+      if (dialer_->has_failed()) lose(State::kDown, "the connection was refused or closed", now);
+      return false;
+    }
+    try {
+      Reply reply;
+      decode(frame->to_string_view(), reply);
+      if (awaited_-- == 0) throw Error(KVS_INVALID, "it sent a reply to no request");
+      deadline_ = now + shared_.timeout;
+      if (state_ != State::kUp) {
+        greeted(reply, zmq_msg_gets(frame->handle(), "Peer-Address"), now);
+      } else if (reply.incarnation == incarnation_) {
+        shared_.listener.link_replied(*this, reply);
+      } else {
+        throw Error(KVS_STALE, "another process answered");
+      }
+    } catch (const Error& error) {
+      lose(State::kDown, error.what(), now);
+      retry_at_ = now + kProbeLife;
+    }
+  }
+  return dialer_ != nullptr;
+}
+
+void Link::greeted(const Reply& hello, const char* host, Time now) {
+  if (hello.status != KVS_OK) throw Error(KVS_PEER_FAILED, "it refused: {}", printable(hello.error));
+  if (hello.version < kOldestProtocolVersion || hello.version > kProtocolVersion) {
+    throw Error(KVS_VERSION_MISMATCH, "it speaks protocol version {}, and this sidecar {} to {}", hello.version,
+                kOldestProtocolVersion, kProtocolVersion);
+  }
+  if (fault("link.hello") || host == nullptr || hello.ucx_port - 1 >= UINT16_MAX) {
+    throw Error(KVS_PEER_FAILED, "its hello gives no place to read from");
+  }
+  ucx_address_ = ucx::SocketAddress(host, hello.ucx_port);
+  if (std::exchange(incarnation_, hello.incarnation) != hello.incarnation) {
+    broken_transfers_ = 0;
+    rest_until_ = now;
+  }
+  if (incarnation_ == shared_.incarnation) {
+    hang_up();
+    state_ = State::kSelf;
+    return shared_.listener.link_lost(*this, KVS_OK);
+  }
+  state_ = State::kUp;
+  last_cause_.clear();
+  log(Level::kInfo, "peer {} is up", address_.text());
+  shared_.listener.link_up(*this);
+}
+
+}  // namespace kvside

@@ -1,0 +1,88 @@
+// The request connection to one peer. It connects when a lock needs it, so a peer that is away costs no CPU.
+#pragma once
+
+#include <memory>
+
+#include "protocol/dialer.h"
+#include "protocol/messages.h"
+#include "sidecar/config.h"
+#include "sidecar/reactor.h"
+#include "ucx/address.h"
+
+namespace kvside {
+
+class Link {
+ public:
+  enum class State {
+    kDown,        // Refused or closed. The next lock tries again.
+    kConnecting,  // Locks wait for it.
+    kUp,
+    kSilent,  // Locks skip it, until it answers the hello that is kept waiting there.
+    kSelf,    // One list of peers can serve every node.
+  };
+
+  // None of these is called from inside wake() or send().
+  struct Listener {
+    virtual void link_up(Link& link) = 0;
+    // Every request that had no reply is lost, and so are the leases. `incarnation` is still the old one.
+    virtual void link_lost(Link& link, kvs_status why) = 0;
+    virtual void link_replied(Link& link, const Reply& reply) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  struct Shared {
+    zmq::context_t& context;
+    Reactor& reactor;
+    Listener& listener;
+    uint64_t incarnation;
+    Millis timeout;
+  };
+
+  Link(const Shared& shared, Address address) : shared_(shared), address_(std::move(address)) {}
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  ~Link() { hang_up(); }
+
+  // Connects if that is due, and returns whether a lock should count on this link.
+  bool wake(Time now);
+  // Some peer has just started, and it may be this one.
+  void retry(Time now);
+  // Needs kUp. Returns false if too much is queued.
+  bool send(Request request, Time now);
+
+  void transfer_succeeded() { broken_transfers_ = 0; }
+  void transfer_broke(Time now);
+
+  // Acts on the deadline, if that has passed.
+  void tick(Time now);
+  [[nodiscard]] Time deadline() const { return awaited_ != 0 ? deadline_ : Time::max(); }
+
+  [[nodiscard]] State state() const { return state_; }
+  [[nodiscard]] const Address& address() const { return address_; }
+  [[nodiscard]] uint64_t incarnation() const { return incarnation_; }
+  [[nodiscard]] const ucx::SocketAddress& ucx_address() const { return ucx_address_; }
+
+  uint64_t bytes_pulled = 0;
+
+ private:
+  void dial(State state, Time now);
+  void hang_up();
+  void lose(State state, std::string_view cause, Time now);
+  bool receive();
+  void greeted(const Reply& hello, const char* host, Time now);
+
+  Shared shared_;
+  Address address_;
+  std::unique_ptr<Dialer> dialer_;
+  State state_ = State::kDown;
+  uint64_t incarnation_ = 0;
+  ucx::SocketAddress ucx_address_{"*", 0};
+  size_t awaited_ = 0;  // A peer answers at once and in order, so a count is enough.
+  Time dialed_, deadline_, retry_at_, rest_until_;
+  unsigned broken_transfers_ = 0;
+  std::string last_cause_;
+};
+
+}  // namespace kvside

@@ -1,0 +1,121 @@
+// kvsided: starts the parts in order, and turns the loop until it is told to stop.
+#include <malloc.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+
+#include <csignal>
+
+#include "base/size.h"
+#include "sidecar/directory.h"
+#include "sidecar/service.h"
+
+namespace kvside {
+namespace {
+
+constexpr int kExitFailed = 1, kExitWrongUse = 2;
+
+class StopSignals {
+ public:
+  // Threads inherit the mask, so this comes before any of ours. UCX's own block every signal.
+  StopSignals() {
+    sigset_t signals;
+    sigemptyset(&signals);
+    for (const int number : {SIGTERM, SIGINT}) sigaddset(&signals, number);
+    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    fd_ = Fd(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
+    if (!fd_) throw_errno("cannot watch for signals");
+    // A closed log, or a limit on file sizes, is an error to report and not a reason to die.
+    for (const int number : {SIGPIPE, SIGXFSZ}) (void)std::signal(number, SIG_IGN);
+  }
+
+  [[nodiscard]] int fd() const { return fd_.get(); }
+  [[nodiscard]] bool arrived() const {
+    signalfd_siginfo info{};
+    return read(fd_.get(), &info, sizeof info) > 0;
+  }
+
+ private:
+  Fd fd_;
+};
+
+struct Stopped : std::exception {};
+
+// Each client takes a few descriptors, and the usual soft limit is only 1,024.
+void raise_file_limit() {
+  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+  }
+}
+
+void serve(const Config& config, const std::optional<Peers::Place>& place, Directory& directory,
+           const StopSignals& stop) {
+  Records& records = directory.records();
+  Store store(records, directory.index(), config.eviction);
+  directory.publish_index();
+  malloc_trim(0);  // Rebuilding the store took temporary memory for every object.
+  if (records.damaged != 0) log(Level::kWarning, "dropped {} damaged records", records.damaged);
+
+  zmq::context_t context;
+  Reactor reactor;
+  std::optional<Peers> peers;
+  if (place) {
+    peers.emplace(config, *place, context, reactor, records, directory.arena(), store);
+    log(Level::kInfo, "serving peers on {}, with UCX over tcp on {}, port {}", peers->address(),
+        printable(peers->devices()), peers->ucx_port());
+  }
+  Service service(context, reactor, directory.paths().endpoint(), records, directory.lock_file(), store,
+                  peers ? &*peers : nullptr);
+  bool stopping = false;
+  reactor.watch(stop.fd(), [&] { return stopping = stop.arrived(); });
+  log(Level::kInfo, "ready in {:?}: {} objects, {} of {} used", directory.paths().dir.native(),
+      store.objects.totals().objects, format_size(store.objects.totals().bytes_used), format_size(config.size));
+
+  while (!stopping) reactor.turn(service.tick(Clock::now()));
+  log(Level::kInfo,
+      "stopped; the cache still holds {} of memory for the next start. To free it: kvsided --dir {:?} --free",
+      format_size(config.size), directory.paths().dir.native());
+}
+
+void run(const Config& config) {
+  const StopSignals stop;
+  start_log(config.log_level);
+  raise_file_limit();
+  if (config.free && !std::filesystem::exists(Paths(config.dir).lock)) {
+    return log(Level::kInfo, "there is no cache in {:?}", Paths(config.dir).dir.native());
+  }
+  const auto place = config.listen ? std::optional<Peers::Place>(config) : std::nullopt;
+  Directory directory(config, [&] {
+    if (stop.arrived()) throw Stopped();
+  });
+  if (config.free) {
+    directory.discard();
+    return log(Level::kInfo, "discarded the cache in {:?}; its memory is free once no client maps it",
+               directory.paths().dir.native());
+  }
+  const bool is_new = directory.open();
+  try {
+    serve(config, place, directory, stop);
+  } catch (...) {
+    if (is_new && directory.records().objects.count() == 0) directory.discard();
+    throw;
+  }
+}
+
+}  // namespace
+}  // namespace kvside
+
+int main(int argc, char** argv) {
+  try {
+    if (const auto config = kvside::read_config(argc, argv)) kvside::run(*config);
+    return 0;
+  } catch (const kvside::Stopped&) {
+    return 0;
+  } catch (const kvside::Error& error) {
+    (void)std::fprintf(stderr, "kvsided: %s\n", error.what());
+    return error.status() == KVS_INVALID ? kvside::kExitWrongUse : kvside::kExitFailed;
+  } catch (const std::exception& error) {
+    (void)std::fprintf(stderr, "kvsided: %s\n", kvside::printable(error.what()).c_str());
+    return kvside::kExitFailed;
+  }
+}

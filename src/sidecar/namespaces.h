@@ -1,0 +1,53 @@
+#pragma once
+
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "shm/records.h"
+
+namespace kvside {
+
+constexpr NamespaceId kNoNamespace{0};
+
+// The names and layouts of namespaces. A flush retires the record, which stays until no object record refers to it.
+class Namespaces {
+ public:
+  struct Usage {
+    uint64_t records = 0;  // In any state.
+    uint64_t objects = 0;  // Live.
+    uint64_t bytes = 0;
+  };
+
+  explicit Namespaces(Records& records);
+
+  // These two throw KVS_LAYOUT_MISMATCH. find() changes nothing, and returns kNoNamespace for an unknown name.
+  NamespaceId open(std::string_view name, std::string_view layout);
+  [[nodiscard]] NamespaceId find(std::string_view name, std::string_view layout) const;
+  // Sets the layout if there is none yet. False if there is another.
+  bool agree(NamespaceId id, std::string_view layout);
+  void retire(NamespaceId id);
+
+  [[nodiscard]] bool is_live(NamespaceId id) const;
+  // Whether a retired namespace has lost all its objects.
+  [[nodiscard]] bool is_swept(NamespaceId id) const;
+  // Null if the number is not in use.
+  [[nodiscard]] const NamespaceRecord* at(uint32_t number) const;
+  [[nodiscard]] const NamespaceRecord& operator[](NamespaceId id) const { return table_[namespace_slot(id)]; }
+  [[nodiscard]] const std::unordered_map<std::string_view, NamespaceId>& by_name() const { return by_name_; }
+
+  Usage& usage(uint16_t number) { return usage_[number]; }
+  [[nodiscard]] const Usage& usage(uint16_t number) const { return usage_[number]; }
+  // Frees the record if it is retired and nothing refers to it.
+  void collect(uint16_t number);
+
+ private:
+  NamespaceId create(std::string_view name);
+  void retire_empty();
+
+  Table<NamespaceRecord>& table_;
+  std::unordered_map<std::string_view, NamespaceId> by_name_;
+  std::vector<Usage> usage_ = std::vector<Usage>(kNamespacesMax);
+};
+
+}  // namespace kvside

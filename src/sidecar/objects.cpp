@@ -1,0 +1,264 @@
+#include "sidecar/objects.h"
+
+#include "shm/hash.h"
+
+namespace kvside {
+namespace {
+
+// One turn of a sweep takes some tens of microseconds.
+constexpr unsigned kSweepSteps = 2048, kSweepStepsPerRemoval = 16;
+// How far from the last victim to look for a run of objects that can go: this many blocks, or times the size.
+constexpr uint64_t kRunSearchBlocks = 4096, kRunSearchFactor = 8;
+
+uint32_t seal_of(const ObjectRecord& object, NamespaceId space) {
+  constexpr size_t kFirst = offsetof(ObjectRecord, serial);
+  return identity(space, {reinterpret_cast<const char*>(&object) + kFirst,
+                          offsetof(ObjectRecord, key_bytes) - kFirst + object.key_size});
+}
+
+}  // namespace
+
+Objects::Objects(Records& records, Index& index, Namespaces& namespaces, EvictionPolicy policy)
+    : records_(records),
+      table_(records.objects),
+      index_(index),
+      namespaces_(namespaces),
+      allocator_(records.arena_bytes(), table_.all().size()),
+      eviction_(table_.all(), policy) {
+  std::vector<std::pair<uint64_t, Slot>> by_offset;
+  by_offset.reserve(table_.count());
+  for (Slot slot = 1; slot < table_.count(); ++slot) {
+    if (table_[slot].state != State::kFree && is_whole(table_[slot])) by_offset.emplace_back(table_[slot].offset, slot);
+  }
+  std::sort(by_offset.begin(), by_offset.end());
+  std::vector<bool> placed(table_.count());
+  for (const auto& [offset, slot] : by_offset) {
+    placed[slot] = allocator_.claim(slot, offset, extent_bytes(table_[slot].size));
+  }
+
+  std::vector<Slot> live;
+  for (Slot slot = table_.count(); slot-- > 1;) {
+    if (placed[slot]) {
+      (adopt(slot) ? live : orphans_).push_back(slot);
+    } else {
+      if (table_[slot].state != State::kFree) ++records.damaged;
+      table_.give(slot);
+    }
+  }
+  eviction_.restore(live);
+}
+
+bool Objects::is_whole(const ObjectRecord& object) const {
+  return (object.state == State::kReserved || object.state == State::kLive || object.state == State::kRetiring) &&
+         namespaces_.at(object.space) != nullptr && object.key_size - 1U < KVS_KEY_BYTES_MAX &&
+         object.seal == seal_of(object, space_of(object)) && object.offset % kExtentAlignment == 0 &&
+         object.size <= records_.arena_bytes();
+}
+
+// Returns whether the object is live.
+bool Objects::adopt(Slot slot) {
+  ObjectRecord& object = table_[slot];
+  if (object.parent >= table_.count() || object.parent == slot) object.parent = kNoSlot;
+  if (object.state == State::kLive) {
+    if (is_flushed(object) || index_.find(space_of(object), object.key()) != kNoSlot) {
+      publish(object.state, State::kRetiring);
+    } else {
+      index_.insert(slot, identity(space_of(object), object.key()));
+    }
+  }
+  count(object, 1);
+  return object.state == State::kLive;
+}
+
+void Objects::free_orphans() {
+  for (const Slot slot : std::exchange(orphans_, {})) {
+    if (!is_held(slot)) release(slot);
+  }
+  for (uint16_t number = 1; number < kNamespacesMax; ++number) {
+    if (namespaces_.at(number) != nullptr) namespaces_.collect(number);
+  }
+}
+
+Slot Objects::reserve(NamespaceId space, std::string_view key, uint64_t size, Slot parent) {
+  if (size > records_.arena_bytes() || extent_bytes(size) > records_.arena_bytes() - totals_.bytes_held) return kNoSlot;
+  const uint32_t spared_chain = parent != kNoSlot ? table_[parent].chain : 0;
+  if (!make_room(extent_bytes(size), spared_chain)) return kNoSlot;
+  const Slot slot = take_slot(spared_chain);
+  if (slot == kNoSlot) return kNoSlot;
+  // Freeing a record can put a smaller hole first in the class of the one that fitted.
+  if (!make_room(extent_bytes(size), spared_chain)) {
+    table_.give(slot);
+    return kNoSlot;
+  }
+
+  ObjectRecord& object = table_[slot];
+  object = {.key_size = static_cast<uint8_t>(key.size()),
+            .space = namespace_slot(space),
+            .serial = object.serial + 1,
+            .offset = allocator_.allocate(slot, extent_bytes(size)),
+            .size = size,
+            .chain = spared_chain};
+  std::ranges::copy(key, object.key_bytes.begin());
+  object.seal = seal_of(object, space);
+  fault("reserve.filled");
+  publish(object.state, State::kReserved);
+  fault("reserve.published");
+  count(object, 1);
+  pin(slot);
+  return slot;
+}
+
+Slot Objects::commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival) {
+  ObjectRecord& object = table_[slot];
+  const NamespaceId space = space_of(object);
+  if (const Slot first = index_.find(space, object.key())) return first;
+
+  arrival.identity = identity(space, object.key());
+  object.checksum = checksum;
+  object.parent = parent != kNoSlot && table_[parent].state == State::kLive ? parent : kNoSlot;
+  object.parent_serial = table_[object.parent].serial;
+  object.chain = object.parent != kNoSlot ? table_[parent].chain : static_cast<uint32_t>(arrival.identity) | 1U;
+  fault("commit.filled");
+  set_state(object, State::kLive);
+  fault("commit.published");
+  index_.insert(slot, arrival.identity);
+  eviction_.add(slot, arrival);
+  return slot;
+}
+
+void Objects::remove(Slot slot) {
+  if (table_[slot].state == State::kLive) unlist(slot, 0);
+  if (is_held(slot)) {
+    set_state(table_[slot], State::kRetiring);
+  } else {
+    release(slot);
+  }
+}
+
+void Objects::flush(NamespaceId space) {
+  unswept_ += namespaces_.usage(namespace_slot(space)).objects;
+  namespaces_.retire(space);
+}
+
+bool Objects::sweep() {
+  for (unsigned steps = 0; unswept_ != 0 && steps < kSweepSteps; ++steps) {
+    if (++sweep_cursor_ >= table_.count()) sweep_cursor_ = 1;
+    if (const ObjectRecord& object = table_[sweep_cursor_]; object.state == State::kLive && is_flushed(object)) {
+      remove(sweep_cursor_);
+      steps += kSweepStepsPerRemoval;
+    }
+  }
+  return unswept_ != 0;
+}
+
+void Objects::count(const ObjectRecord& object, int64_t change) {
+  const uint64_t bytes = change * extent_bytes(object.size);
+  Namespaces::Usage& usage = namespaces_.usage(object.space);
+  usage.records += change;
+  totals_.records += change;
+  if (object.state == State::kLive) {
+    usage.objects += change;
+    usage.bytes += bytes;
+    totals_.objects += change;
+    totals_.bytes_used += bytes;
+  } else {
+    (object.state == State::kReserved ? totals_.bytes_reserved : totals_.bytes_retiring) += bytes;
+  }
+}
+
+void Objects::set_state(ObjectRecord& object, State state) {
+  count(object, -1);
+  publish(object.state, state);
+  count(object, 1);
+}
+
+void Objects::unlist(Slot slot, uint64_t evicted_identity) {
+  if (is_flushed(table_[slot])) --unswept_;
+  index_.erase(slot);
+  eviction_.remove(slot, evicted_identity);
+}
+
+Allocator::Block Objects::release(Slot slot) {
+  count(table_[slot], -1);
+  table_.give(slot);
+  namespaces_.collect(table_[slot].space);
+  return allocator_.release(slot);
+}
+
+Allocator::Block Objects::evict(Slot slot) {
+  const ObjectRecord& object = table_[slot];
+  ++totals_.evictions;
+  totals_.bytes_evicted += extent_bytes(object.size);
+  unlist(slot, identity(space_of(object), object.key()));
+  fault("evict.unindexed");
+  const Allocator::Block hole = release(slot);
+  fault("evict.freed");
+  return hole;
+}
+
+// The table is full at --max-objects, or sooner if its file system is.
+Slot Objects::take_slot(uint32_t spared_chain) {
+  if (totals_.records < records_.max_objects() && index_.back(table_.next_count())) {
+    if (const Slot slot = table_.take()) return slot;
+  }
+  Slot victim = eviction_.victim(spared_chain);
+  if (victim == kNoSlot) return kNoSlot;
+  evict(victim);
+  // After a restart with a lower limit, each put brings the count one closer to it.
+  if (totals_.records >= records_.max_objects() && (victim = eviction_.victim(spared_chain)) != kNoSlot) evict(victim);
+  return table_.take();
+}
+
+// Takes the policy's victims up to the size wanted. If they leave no hole that large, it clears one near the last.
+bool Objects::make_room(uint64_t bytes, uint32_t spared_chain) {
+  Allocator::Block hole = 0;
+  for (uint64_t evicted = 0; !allocator_.fits(bytes);) {
+    // All chains may share one root, so only the policy can tell that nothing but a prefix is left to take.
+    if (evicted >= bytes) return evict_run(hole, bytes, 0);
+    const Slot victim = eviction_.victim(spared_chain);
+    if (victim == kNoSlot) return evict_run(hole, bytes, spared_chain);
+    evicted += extent_bytes(table_[victim].size);
+    hole = evict(victim);
+  }
+  return true;
+}
+
+// Finds adjacent blocks that can all go and span `bytes`, and only then evicts them.
+bool Objects::evict_run(Allocator::Block near, uint64_t bytes, uint32_t spared_chain) {
+  const auto can_go = [&](Allocator::Block block) {
+    return allocator_.is_hole(block) ||
+           (block != 0 && !is_held(block) && (spared_chain == 0 || table_[block].chain != spared_chain));
+  };
+  // The run grows towards its smaller neighbour, so that it takes little more than it needs.
+  Allocator::Block first = near;
+  Allocator::Block last = near;
+  uint64_t span = allocator_.size(near);
+  for (uint64_t blocks = 0, searched = 0; span < bytes; ++blocks) {
+    if (blocks > kRunSearchBlocks && searched > kRunSearchFactor * bytes) return false;
+    const Allocator::Block left = allocator_.before(first);
+    const Allocator::Block right = allocator_.after(last);
+    const bool is_open = can_go(last);
+    if (is_open && can_go(left) && (!can_go(right) || allocator_.size(left) < allocator_.size(right))) {
+      first = left;
+      span += allocator_.size(left);
+      continue;
+    }
+    last = right;
+    searched += allocator_.size(right);
+    if (is_open && can_go(right)) {
+      span += allocator_.size(right);
+    } else {
+      first = right;
+      span = can_go(right) ? allocator_.size(right) : 0;
+    }
+  }
+
+  std::vector<Slot> run;
+  for (Allocator::Block block = first, end = allocator_.after(last); block != end; block = allocator_.after(block)) {
+    if (!allocator_.is_hole(block)) run.push_back(block);
+  }
+  for (const Slot slot : run) evict(slot);
+  return allocator_.fits(bytes);
+}
+
+}  // namespace kvside

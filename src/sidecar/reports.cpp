@@ -1,0 +1,140 @@
+#include "sidecar/reports.h"
+
+#include <boost/algorithm/hex.hpp>
+#include <nlohmann/json.hpp>
+
+namespace kvside {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// A report is made on the store's thread, and has to fit a message. These bound the two that could grow large.
+constexpr size_t kLeasesShown = 2048, kNamespaceTextShown = size_t{1} << 20U;
+
+// JSON readers round numbers this large.
+std::string hex_id(uint64_t id) { return fmt::format("{:016x}", id); }
+uint64_t age_ms(uint64_t since_unix_ms) { return std::max(unix_ms(), since_unix_ms) - since_unix_ms; }
+std::string name_of(const SessionRecord& label) {
+  return printable({label.name.data(), strnlen(label.name.data(), label.name.size())});
+}
+
+Json stats(const Subjects& node) {
+  const Objects::Totals& totals = node.store.objects.totals();
+  const PullCounters pulls = node.peers != nullptr ? node.peers->counters() : PullCounters();
+  return {
+      {"version", KVSIDE_VERSION},
+      {"pid", getpid()},
+      {"incarnation", hex_id(node.records.incarnation())},
+      {"arena_id", hex_id(node.records.arena_id())},
+      {"uptime_ms", node.uptime / Millis(1)},
+      {"listen", node.peers != nullptr ? node.peers->address() : ""},
+      {"transport", node.peers != nullptr ? "tcp" : ""},
+      {"devices", node.peers != nullptr ? printable(node.peers->devices()) : ""},
+      {"ucx_port", node.peers != nullptr ? node.peers->ucx_port() : 0},
+      {"objects", totals.objects},
+      {"max_objects", node.records.max_objects()},
+      {"bytes_capacity", node.records.arena_bytes()},
+      {"bytes_used", totals.bytes_used},
+      {"bytes_reserved", totals.bytes_reserved},
+      {"bytes_retiring", totals.bytes_retiring},
+      {"bytes_free", node.store.objects.bytes_free()},
+      {"bytes_held", totals.bytes_held},
+      {"sessions", node.sessions.all().size()},
+      {"leases", node.store.holds.counts().leases},
+      {"reservations", node.store.holds.counts().reservations},
+      {"tasks", node.peers != nullptr ? node.peers->tasks() : 0},
+      {"requests", node.router.requests()},
+      {"refusals", node.router.refusals()},
+      {"keys_asked", node.counters.keys_asked},
+      {"keys_hit", node.counters.keys_hit + pulls.keys_hit},
+      {"keys_pulled", pulls.keys_pulled},
+      {"no_room", node.counters.no_room},
+      {"evictions", totals.evictions},
+      {"bytes_evicted", totals.bytes_evicted},
+      {"bytes_pulled", pulls.bytes_pulled},
+      {"bytes_served", node.peers != nullptr ? node.peers->bytes_served() : 0},
+      {"shortfalls", pulls.shortfalls},
+      {"corrupt_pulls", pulls.corrupt_pulls},
+      {"damaged_records", node.records.damaged},
+  };
+}
+
+Json namespaces(const Subjects& node) {
+  const Namespaces& spaces = node.store.namespaces;
+  Json rows = Json::array();
+  size_t text = 0;
+  for (const auto& [name, id] : std::map(spaces.by_name().begin(), spaces.by_name().end())) {
+    const Namespaces::Usage& usage = spaces.usage(namespace_slot(id));
+    if (usage.objects == 0 && spaces[id].layout().empty()) continue;
+    if ((text += name.size() + spaces[id].layout().size()) > kNamespaceTextShown) break;
+    rows.push_back({{"name", printable(name)},
+                    {"name_hex", boost::algorithm::hex_lower(std::string(name))},
+                    {"layout", printable(spaces[id].layout())},
+                    {"objects", usage.objects},
+                    {"bytes_used", usage.bytes}});
+  }
+  return {{"namespaces", std::move(rows)}, {"truncated", text > kNamespaceTextShown}};
+}
+
+Json sessions(const Subjects& node) {
+  const auto& owners = node.store.holds.owners();
+  Json rows = Json::array();
+  for (const auto& [id, session] : node.sessions.all()) {
+    const Holds::Counts held = owners.contains(id) ? owners.at(id) : Holds::Counts();
+    rows.push_back({{"session", hex_id(id)},
+                    {"pid", session.label->pid},
+                    {"name", name_of(*session.label)},
+                    {"age_ms", age_ms(session.label->opened_unix_ms)},
+                    {"leases", held.leases},
+                    {"reservations", held.reservations}});
+  }
+  return {{"sessions", std::move(rows)}};
+}
+
+Json leases(const Subjects& node) {
+  Json rows = Json::array();
+  for (const auto& [id, hold] : node.store.holds.all()) {
+    if (rows.size() == kLeasesShown) break;
+    const bool is_lease = hold.about.kind == HoldKind::kLease;
+    const auto session = node.sessions.all().find(id.owner);
+    const SessionRecord* label = session != node.sessions.all().end() ? session->second.label : nullptr;
+    const char* const other = id.owner >= kPeerOwner ? "(peer)" : "(unknown)";
+    rows.push_back({{"session", hex_id(id.owner & ~kPeerOwner)},
+                    {"id", id.id},
+                    {"kind", is_lease ? "lease" : "reservation"},
+                    {"holder", label != nullptr ? name_of(*label) : other},
+                    {"pid", label != nullptr ? label->pid : 0},
+                    {"objects", count_hits(std::span(hold.entries).subspan(is_lease ? 0 : 1), 1)},
+                    {"age_ms", age_ms(hold.about.created_unix_ms)}});
+  }
+  return {{"leases", std::move(rows)}, {"truncated", node.store.holds.all().size() > kLeasesShown}};
+}
+
+Json peers(const Subjects& node) {
+  static constexpr std::array kStates{"down", "connecting", "up", "silent", "self"};
+  Json rows = Json::array();
+  if (node.peers == nullptr) return {{"peers", rows}};
+  for (const Link& link : node.peers->links()) {
+    rows.push_back({{"address", link.address().text()},
+                    {"state", kStates.at(static_cast<size_t>(link.state()))},
+                    {"incarnation", link.incarnation() != 0 ? hex_id(link.incarnation()) : ""},
+                    {"bytes_pulled", link.bytes_pulled}});
+  }
+  return {{"peers", std::move(rows)}};
+}
+
+}  // namespace
+
+std::string make_report(std::string_view topic, const Subjects& subjects) {
+  using Topic = std::pair<std::string_view, Json (*)(const Subjects&)>;
+  static constexpr auto kTopics = std::to_array<Topic>(
+      {{"stats", stats}, {"namespaces", namespaces}, {"sessions", sessions}, {"leases", leases}, {"peers", peers}});
+  const auto* found = std::ranges::find(kTopics, topic, &Topic::first);
+  if (found == kTopics.end()) {
+    throw Error(KVS_INVALID, "there is no report on {:?}; ask for stats, namespaces, sessions, leases or peers",
+                topic.substr(0, kVerbBytesShown));
+  }
+  return found->second(subjects).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace kvside

@@ -1,0 +1,27 @@
+// What the operator is told, as JSON.
+#pragma once
+
+#include "sidecar/peers.h"
+#include "sidecar/sessions.h"
+
+namespace kvside {
+
+struct LockCounters {
+  uint64_t keys_asked = 0, keys_hit = 0;
+  uint64_t no_room = 0;
+};
+
+struct Subjects {
+  const Records& records;
+  const Store& store;
+  const Sessions& sessions;
+  const Router& router;
+  const LockCounters& counters;
+  const Peers* peers;
+  Clock::duration uptime;
+};
+
+// Throws KVS_INVALID for an unknown topic.
+std::string make_report(std::string_view topic, const Subjects& subjects);
+
+}  // namespace kvside

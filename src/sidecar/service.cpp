@@ -1,0 +1,300 @@
+#include "sidecar/service.h"
+
+namespace kvside {
+namespace {
+
+constexpr uint64_t kTimeoutMsDefault = 5000, kTimeoutMsMax = uint64_t{24} * 3600 * 1000;
+constexpr size_t kWaitersMax = 16384, kFlushesMax = 4096;
+constexpr Millis kLivenessInterval{100}, kWaiterInterval{10};
+// How much of what the dead held is released in one turn: some tens of microseconds.
+constexpr size_t kReleasedPerTurn = 2048, kReleasedPerHold = 16;
+
+Millis bounded(uint64_t timeout_ms) { return Millis(std::min(timeout_ms, kTimeoutMsMax)); }
+
+}  // namespace
+
+Service::Service(zmq::context_t& context, Reactor& reactor, const std::string& endpoint, Records& records,
+                 const Fd& lock_file, Store& store, Peers* peers)
+    : records_(records),
+      store_(store),
+      peers_(peers),
+      sessions_(records, store.holds, lock_file),
+      router_(context, reactor, records, endpoint,
+              [this](const Request& request, const Caller& caller) { handle(request, caller); }) {}
+
+void Service::handle(const Request& request, const Caller& caller) {
+  using Verb = std::pair<std::string_view, void (Service::*)(const Request&, const Caller&)>;
+  static constexpr auto kVerbs = std::to_array<Verb>({
+      {"lock", &Service::lock},
+      {"unlock", &Service::unlock},
+      {"result", &Service::result},
+      {"reserve", &Service::reserve},
+      {"commit", &Service::commit},
+      {"abort", &Service::unlock},
+      {"lookup", &Service::lookup},
+      {"join", &Service::join},
+      {"hello", &Service::hello},
+      {"ping", &Service::ping},
+      {"close", &Service::close},
+      {"remove", &Service::remove},
+      {"flush", &Service::flush},
+      {"list", &Service::list},
+      {"report", &Service::report},
+  });
+  if (!request.release.empty()) {
+    Session& session = session_of(request);
+    for (const uint64_t id : request.release) {
+      release({request.session, id});
+      session.note_released(id);
+    }
+  }
+  const auto* verb = std::ranges::find(kVerbs, request.verb, &Verb::first);
+  if (verb == kVerbs.end()) throw Error(KVS_INVALID, "there is no verb {:?}", request.verb.substr(0, kVerbBytesShown));
+  (this->*verb->second)(request, caller);
+}
+
+// ---- Sessions ----
+
+void Service::hello(const Request& request, const Caller& caller) {
+  const uint64_t version = negotiate(request);
+  if (request.session != 0) sessions_.open(request.session, request.pid, request.name, unix_ms());
+  router_.send(caller, {.version = version});
+}
+
+void Service::ping(const Request& /*request*/, const Caller& caller) { router_.send(caller, {}); }
+
+void Service::close(const Request& request, const Caller& caller) {
+  if (sessions_.find(request.session) != nullptr) sessions_.close(request.session);
+  release_ended();
+  router_.send(caller, {});
+}
+
+Session& Service::session_of(const Request& request) {
+  Session* session = sessions_.find(request.session);
+  if (session == nullptr) throw Error(KVS_NO_SESSION, "there is no session {}; send hello first", request.session);
+  return *session;
+}
+
+HoldId Service::new_hold(const Request& request) {
+  const HoldId id{request.session, request.id};
+  if (request.id == 0) throw Error(KVS_INVALID, "{} needs an id above 0", request.verb);
+  if (session_of(request).has_released(request.id) && store_.holds.find(id) == nullptr) {
+    throw Error(KVS_STALE, "the session has released {} or many later ids; use a new one", request.id);
+  }
+  return id;
+}
+
+bool Service::release(HoldId id) {
+  if (peers_ != nullptr && progress(id)) peers_->cancel(id, Clock::now());
+  return store_.release(id);
+}
+
+// Returns whether more is left.
+bool Service::release_ended() {
+  for (size_t released = 0; !sessions_.ended.empty() && released < kReleasedPerTurn;) {
+    if (const Hold* hold = store_.holds.first_of(*sessions_.ended.begin())) {
+      released += kReleasedPerHold + hold->entries.size();
+      release(hold->id());
+    } else {
+      sessions_.ended.erase(sessions_.ended.begin());
+    }
+  }
+  return !sessions_.ended.empty();
+}
+
+// ---- Reading ----
+
+std::vector<NamespaceId> Service::open_spaces(const Request& request) {
+  check_query(request);
+  std::vector<NamespaceId> spaces;
+  for (size_t rank = 0; rank < request.namespaces.size(); ++rank) {
+    spaces.push_back(store_.namespaces.open(as_view(request.namespaces[rank]), request.layout(rank)));
+  }
+  return spaces;
+}
+
+void Service::lookup(const Request& request, const Caller& caller) {
+  const std::vector<NamespaceId> spaces = open_spaces(request);
+  const std::vector<Slot> entries = store_.find({spaces, request.keys, request.each});
+  std::string found;
+  if (request.each) {
+    for (const Slot slot : entries) found.push_back(slot != kNoSlot ? 1 : 0);
+  }
+  Reply reply{.count = count_hits(entries, spaces.size()), .found = found};
+  for (const NamespaceId space : spaces) reply.namespace_ids.push_back(static_cast<uint64_t>(space));
+  router_.send(caller, std::move(reply));
+}
+
+void Service::lock(const Request& request, const Caller& caller) {
+  const HoldId id = new_hold(request);
+  const bool is_repeat = store_.holds.find(id) != nullptr;
+  const std::vector<NamespaceId> spaces = open_spaces(request);
+  const Query query{spaces, request.keys, request.each, request.peek};
+  Hold& lease = store_.lock(id, query, unix_ms());
+  if (!is_repeat) {
+    const size_t hits = count_hits(lease.entries, spaces.size());
+    if (!request.peek) {
+      counters_.keys_asked += request.keys.size();
+      counters_.keys_hit += hits;
+    }
+    if (hits < request.keys.size() && !request.local && peers_ != nullptr) {
+      peers_->fetch(lease, query, bounded(request.timeout_ms != 0 ? request.timeout_ms : kTimeoutMsDefault),
+                    Clock::now());
+    }
+  }
+  send_lease(caller, lease, 0);
+  if (fault("lease.protect")) release(id);
+}
+
+void Service::join(const Request& request, const Caller& caller) {
+  const HoldId id = new_hold(request);
+  const HoldId original{request.owner & ~kPeerOwner, request.target};
+  if (progress(original)) throw Error(KVS_RUNNING, "the lease is still pulling from a peer");
+  send_lease(caller, store_.join(id, original, unix_ms()), 0);
+}
+
+void Service::result(const Request& request, const Caller& caller) {
+  session_of(request);
+  const HoldId id{request.session, request.target};
+  const Time now = Clock::now();
+  const Waiter waiter{caller, request.first, request.at_least,
+                      waiters_.size() < kWaitersMax ? now + bounded(request.timeout_ms) : now};
+  if (!try_answer(id, waiter, now)) waiters_.emplace(id, waiter);
+}
+
+bool Service::try_answer(HoldId id, const Waiter& waiter, Time now) {
+  const std::optional<size_t> final_keys = progress(id);
+  if (final_keys && (waiter.at_least == 0 || *final_keys < waiter.at_least) && now < waiter.deadline) return false;
+  if (const Hold* lease = store_.holds.find(id); lease != nullptr && lease->about.kind == HoldKind::kLease) {
+    send_lease(waiter.caller, *lease, waiter.first);
+  } else {
+    router_.send(waiter.caller, {.status = KVS_NOT_FOUND, .error = fmt::format("there is no lease {}", id.id)});
+  }
+  return true;
+}
+
+std::optional<size_t> Service::progress(HoldId lease) const {
+  return peers_ != nullptr ? peers_->progress(lease) : std::nullopt;
+}
+
+void Service::send_lease(const Caller& caller, const Hold& lease, uint64_t first) {
+  const std::optional<size_t> running = progress(lease.id());
+  const size_t final_keys = running.value_or(lease.key_count());
+  const size_t start = std::min(first, final_keys) * lease.about.ranks;
+  std::vector<Extent> extents =
+      store_.extents(std::span(lease.entries).first(final_keys * lease.about.ranks).subspan(start));
+  for (size_t i = 0; !lease.pulled.empty() && i < extents.size(); ++i) {
+    if (extents[i].flags != 0 && lease.pulled[start + i]) extents[i].flags |= Extent::kPulled;
+  }
+  router_.send(caller, {.status = static_cast<uint64_t>(running ? KVS_RUNNING : KVS_OK),
+                        .extents = pack_extents(extents),
+                        .count = final_keys,
+                        .ranks = lease.about.ranks,
+                        .each = lease.about.unchained != 0,
+                        .shortfall = static_cast<uint64_t>(running ? KVS_OK : lease.shortfall)});
+}
+
+void Service::unlock(const Request& request, const Caller& caller) {
+  Session& session = session_of(request);
+  const HoldId id{request.session, request.target};
+  if (request.indices.empty()) {
+    session.note_released(id.id);
+    if (!release(id)) throw Error(KVS_NOT_FOUND, "there is no lease or reservation {}", id.id);
+  } else {
+    if (const auto final_keys = progress(id); final_keys && std::ranges::max(request.indices) >= *final_keys) {
+      throw Error(KVS_INVALID, "only {} keys of the lease are final", *final_keys);
+    }
+    store_.unlock_keys(id, request.indices);
+  }
+  router_.send(caller, {});
+}
+
+// ---- Storing ----
+
+void Service::reserve(const Request& request, const Caller& caller) {
+  const HoldId id = new_hold(request);
+  if (request.namespaces.size() != 1) throw Error(KVS_INVALID, "reserve takes one namespace");
+  if (!request.parent.empty()) check_key(as_bytes(request.parent));
+  const Batch batch{open_spaces(request).front(), request.keys, request.sizes, request.parent, request.each};
+  const std::span<const Slot> slots = std::span(store_.reserve(id, batch, unix_ms()).entries).subspan(1);
+  if (std::ranges::count(slots, kNoSlot) != 0) ++counters_.no_room;
+  router_.send(caller, {.extents = pack_extents(store_.extents(slots))});
+}
+
+void Service::commit(const Request& request, const Caller& caller) {
+  Session& session = session_of(request);
+  const HoldId id{request.session, request.target};
+  session.note_released(store_.get(id, HoldKind::kReservation).about.id);
+  router_.send(caller, {.statuses = store_.commit(id, request.checksums)});
+}
+
+// ---- Housekeeping ----
+
+NamespaceId Service::find_space(const Request& request) const {
+  check_query(request);
+  if (request.namespaces.size() != 1) throw Error(KVS_INVALID, "{} takes one namespace", request.verb);
+  return store_.namespaces.find(as_view(request.namespaces.front()), request.layout(0));
+}
+
+void Service::remove(const Request& request, const Caller& caller) {
+  router_.send(caller, {.count = store_.remove(find_space(request), request.keys)});
+}
+
+void Service::flush(const Request& request, const Caller& caller) {
+  const NamespaceId space = find_space(request);
+  if (space == kNoNamespace) return router_.send(caller, {});
+  if (flushes_.size() >= kFlushesMax) throw Error(KVS_LIMIT, "{} flushes are running already", kFlushesMax);
+  flushes_.emplace_back(caller, space, store_.namespaces.usage(namespace_slot(space)).objects);
+  store_.objects.flush(space);
+}
+
+void Service::list(const Request& request, const Caller& caller) {
+  std::vector<Slot> slots;
+  Reply reply{.next = store_.list(find_space(request), request.first, slots)};
+  for (const Slot slot : slots) reply.keys.push_back(as_bytes(store_.objects[slot].key()));
+  const std::vector<Extent> extents = store_.extents(slots);
+  reply.extents = pack_extents(extents);
+  router_.send(caller, std::move(reply));
+}
+
+void Service::report(const Request& request, const Caller& caller) {
+  sessions_.check_all();
+  release_ended();
+  const Subjects subjects{records_, store_, sessions_, router_, counters_, peers_, Clock::now() - started_};
+  router_.send(caller, {.json = make_report(request.topic, subjects)});
+}
+
+// ---- Between requests ----
+
+Time Service::tick(Time now) {
+  if (now >= next_liveness_check_) {
+    sessions_.check_holders();
+    next_liveness_check_ = now + kLivenessInterval;
+  }
+  bool has_work = release_ended();
+  has_work |= store_.objects.sweep();
+  std::erase_if(flushes_, [&](const auto& flush) {
+    const auto& [caller, space, objects] = flush;
+    if (!store_.namespaces.is_swept(space)) return false;
+    router_.send(caller, {.count = objects});
+    return true;
+  });
+
+  Time next = store_.holds.all().empty() ? Time::max() : next_liveness_check_;
+  if (peers_ != nullptr) {
+    next = std::min(next, peers_->tick(now));
+    const auto answer = [&](auto waiter, auto end) {
+      while (waiter != end) waiter = try_answer(waiter->first, waiter->second, now) ? waiters_.erase(waiter) : ++waiter;
+    };
+    for (const HoldId id : peers_->changed) answer(waiters_.lower_bound(id), waiters_.upper_bound(id));
+    peers_->changed.clear();
+    if (now >= next_waiter_check_) {
+      answer(waiters_.begin(), waiters_.end());
+      next_waiter_check_ = now + kWaiterInterval;
+    }
+    if (!waiters_.empty()) next = std::min(next, next_waiter_check_);
+  }
+  return has_work ? now : next;
+}
+
+}  // namespace kvside

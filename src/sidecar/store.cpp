@@ -1,0 +1,182 @@
+#include "sidecar/store.h"
+
+namespace kvside {
+namespace {
+
+// Bounds one reply to `list`, and the time that it takes.
+constexpr uint64_t kListSlots = 4096;
+
+HoldRecord::Description describe(HoldId id, HoldKind kind, size_t ranks, bool unchained, uint64_t unix_ms) {
+  return {.owner = id.owner,
+          .id = id.id,
+          .created_unix_ms = unix_ms,
+          .ranks = static_cast<uint16_t>(ranks),
+          .kind = kind,
+          .unchained = static_cast<uint8_t>(unchained)};
+}
+
+}  // namespace
+
+Store::Store(Records& records, Index& index, EvictionPolicy policy)
+    : namespaces(records), objects(records, index, namespaces, policy), holds(records, objects), index_(index) {}
+
+std::vector<Slot> Store::find(const Query& query) const {
+  const size_t ranks = query.spaces.size();
+  std::vector<Slot> entries(query.keys.size() * ranks);
+  std::array<Slot, Index::kGroup> found{};
+  for (size_t first = 0; first < query.keys.size(); first += Index::kGroup) {
+    const Keys group = query.keys.subspan(first, std::min(Index::kGroup, query.keys.size() - first));
+    for (size_t rank = 0; rank < ranks; ++rank) {
+      (void)index_.find(query.spaces[rank], group, found.data());
+      for (size_t i = 0; i < group.size(); ++i) entries[(first + i) * ranks + rank] = found[i];
+    }
+    if (query.each) continue;
+    const std::span filled(entries.data() + first * ranks, group.size() * ranks);
+    if (const auto miss = std::ranges::find(filled, kNoSlot); miss != filled.end()) {
+      std::fill(miss - static_cast<ptrdiff_t>((miss - filled.begin()) % ranks), filled.end(), kNoSlot);
+      break;
+    }
+  }
+  return entries;
+}
+
+Hold& Store::lock(HoldId id, const Query& query, uint64_t unix_ms) {
+  if (Hold* hold = repeated(id, HoldKind::kLease)) return *hold;
+  Hold& hold = holds.add(describe(id, HoldKind::kLease, query.spaces.size(), query.each, unix_ms), find(query));
+  if (!query.peek) objects.use(hold.entries);
+  return hold;
+}
+
+Hold& Store::join(HoldId id, HoldId original, uint64_t unix_ms) {
+  if (Hold* hold = repeated(id, HoldKind::kLease)) return *hold;
+  const Hold& joined = get(original, HoldKind::kLease);
+  return holds.add(describe(id, HoldKind::kLease, joined.about.ranks, joined.about.unchained != 0, unix_ms),
+                   joined.entries);
+}
+
+Hold& Store::reserve(HoldId id, const Batch& batch, uint64_t unix_ms) {
+  if (Hold* hold = repeated(id, HoldKind::kReservation)) return *hold;
+  if (batch.sizes.size() != batch.keys.size()) {
+    throw Error(KVS_INVALID, "there are {} sizes for {} keys", batch.sizes.size(), batch.keys.size());
+  }
+  // What is stored already is pinned first, so that making room for the rest cannot take it.
+  std::vector<Slot> entries = find({.spaces = {&batch.space, 1}, .keys = batch.keys, .each = true});
+  entries.insert(entries.begin(), batch.parent.empty() ? kNoSlot : find(batch.space, batch.parent));
+  Hold& hold = holds.add(describe(id, HoldKind::kReservation, 1, batch.unchained, unix_ms), std::move(entries));
+  for (size_t key = 0; key < batch.keys.size(); ++key) {
+    if (hold.entries[key + 1] != kNoSlot) continue;
+    const Slot parent = batch.unchained ? kNoSlot : hold.entries[key];
+    const Slot slot = objects.reserve(batch.space, as_view(batch.keys[key]), batch.sizes[key], parent);
+    if (slot == kNoSlot) break;
+    holds.set(hold, key + 1, slot);
+    objects.unpin(slot);
+  }
+  return hold;
+}
+
+std::vector<uint64_t> Store::commit(HoldId id, std::span<const uint64_t> checksums) {
+  Hold& hold = get(id, HoldKind::kReservation);
+  const std::span<const Slot> slots = std::span(hold.entries).subspan(1);
+  if (checksums.size() != slots.size()) {
+    throw Error(KVS_INVALID, "there are {} checksums for {} keys", checksums.size(), slots.size());
+  }
+  const auto is_new = [&](Slot slot) { return slot != kNoSlot && objects[slot].state == State::kReserved; };
+  const auto batch_size = static_cast<uint32_t>(std::ranges::count_if(slots, is_new));
+  if (const auto first = std::ranges::find_if(slots, is_new);
+      first != slots.end() && namespaces.at(objects[*first].space)->state != State::kLive) {
+    holds.release(hold);
+    throw Error(KVS_STALE, "the namespace was flushed while its objects were being written");
+  }
+
+  objects.use({});
+  std::vector<uint64_t> statuses(slots.size(), KVS_OK);
+  for (size_t key = 0; key < slots.size(); ++key) {
+    if (slots[key] == kNoSlot) statuses[key] = KVS_NO_ROOM;
+    if (!is_new(slots[key])) continue;
+    const Slot winner =
+        objects.commit(slots[key], checksums[key], hold.about.unchained != 0 ? kNoSlot : hold.entries[key],
+                       {.batch_size = batch_size, .ends_batch = key + 1 == slots.size()});
+    if (winner == slots[key]) continue;
+    fault("commit.duplicate");
+    statuses[key] = KVS_EXISTS;
+    holds.set(hold, key + 1, winner);
+  }
+  holds.release(hold);
+  return statuses;
+}
+
+void Store::unlock_keys(HoldId id, std::span<const uint64_t> indices) {
+  Hold& hold = get(id, HoldKind::kLease);
+  if (indices.size() > hold.key_count() ||
+      std::ranges::any_of(indices, [&](uint64_t key) { return key >= hold.key_count(); })) {
+    throw Error(KVS_INVALID, "the lease has only {} keys", hold.key_count());
+  }
+  for (const uint64_t key : indices) {
+    for (size_t rank = 0; rank < hold.about.ranks; ++rank) holds.set(hold, key * hold.about.ranks + rank, kNoSlot);
+  }
+}
+
+bool Store::release(HoldId id) {
+  Hold* hold = holds.find(id);
+  if (hold != nullptr) holds.release(*hold);
+  return hold != nullptr;
+}
+
+size_t Store::remove(NamespaceId space, Keys keys) {
+  size_t removed = 0;
+  for (const kvs_bytes key : keys) {
+    if (const Slot slot = find(space, as_view(key))) {
+      objects.remove(slot);
+      ++removed;
+    }
+  }
+  return removed;
+}
+
+uint64_t Store::list(NamespaceId space, uint64_t first, std::vector<Slot>& slots) const {
+  if (space == kNoNamespace || first >= objects.slot_count()) return 0;
+  const uint64_t end = std::min<uint64_t>(first + kListSlots, objects.slot_count());
+  for (Slot slot = std::max<Slot>(first, 1); slot < end; ++slot) {
+    if (objects[slot].state == State::kLive && objects[slot].space == namespace_slot(space)) slots.push_back(slot);
+  }
+  return end < objects.slot_count() ? end : 0;
+}
+
+Hold& Store::get(HoldId id, HoldKind kind) {
+  Hold* hold = holds.find(id);
+  if (hold == nullptr || hold->about.kind != kind) {
+    throw Error(KVS_NOT_FOUND, "there is no {} {}", kind == HoldKind::kLease ? "lease" : "reservation", id.id);
+  }
+  return *hold;
+}
+
+Hold* Store::repeated(HoldId id, HoldKind kind) {
+  Hold* hold = holds.find(id);
+  if (hold != nullptr && hold->about.kind != kind) throw Error(KVS_INVALID, "the id {} is in use", id.id);
+  return hold;
+}
+
+std::vector<Extent> Store::extents(std::span<const Slot> slots) const {
+  while (!slots.empty() && slots.back() == kNoSlot) slots = slots.first(slots.size() - 1);
+  std::vector<Extent> extents(slots.size());
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (slots[i] == kNoSlot) continue;
+    const ObjectRecord& object = objects[slots[i]];
+    extents[i] = {.offset = object.offset,
+                  .size = object.size,
+                  .checksum = object.checksum,
+                  .flags = object.state == State::kReserved ? Extent::kWritable : Extent::kPresent};
+  }
+  return extents;
+}
+
+size_t count_hits(std::span<const Slot> entries, size_t ranks) {
+  if (ranks == 1) return entries.size() - std::ranges::count(entries, kNoSlot);
+  size_t hits = 0;
+  for (size_t first = 0; first < entries.size(); first += ranks) {
+    if (std::ranges::count(entries.subspan(first, ranks), kNoSlot) == 0) ++hits;
+  }
+  return hits;
+}
+
+}  // namespace kvside

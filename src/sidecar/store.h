@@ -1,0 +1,65 @@
+// The cache of one node, and the verbs on it. It has no socket, thread or clock, so a seeded test can drive it.
+#pragma once
+
+#include "protocol/messages.h"
+#include "sidecar/holds.h"
+
+namespace kvside {
+
+struct Query {
+  std::span<const NamespaceId> spaces;  // kNoNamespace always misses.
+  Keys keys;
+  bool each = false;
+  bool peek = false;
+};
+
+struct Batch {
+  NamespaceId space;
+  Keys keys;
+  std::span<const uint64_t> sizes;
+  std::string_view parent;
+  bool unchained = false;
+};
+
+class Store {
+ public:
+  Store(Records& records, Index& index, EvictionPolicy policy);
+
+  // The slots of a query's objects, in the order of a lease's entries. A prefix query has none past its first miss.
+  [[nodiscard]] std::vector<Slot> find(const Query& query) const;
+  [[nodiscard]] Slot find(NamespaceId space, std::string_view key) const { return index_.find(space, key); }
+
+  // These three make a hold. If `id` has one already, the request is a repeat, and they return that.
+  Hold& lock(HoldId id, const Query& query, uint64_t unix_ms);
+  Hold& join(HoldId id, HoldId original, uint64_t unix_ms);
+  // Keys that are stored get their object as the entry, and those that found no room get none.
+  Hold& reserve(HoldId id, const Batch& batch, uint64_t unix_ms);
+
+  // Takes a checksum for each key, and returns a status for each. Unless it throws KVS_INVALID, it ends the hold.
+  std::vector<uint64_t> commit(HoldId id, std::span<const uint64_t> checksums);
+  void unlock_keys(HoldId id, std::span<const uint64_t> indices);
+  // Returns whether there was such a hold.
+  bool release(HoldId id);
+  size_t remove(NamespaceId space, Keys keys);
+  // Appends some of the namespace's objects from slot `first` on. Returns where to go on, or 0 at the end.
+  uint64_t list(NamespaceId space, uint64_t first, std::vector<Slot>& slots) const;
+
+  // Throws KVS_NOT_FOUND unless there is a hold of this kind.
+  Hold& get(HoldId id, HoldKind kind);
+  // Trailing misses are left out.
+  [[nodiscard]] std::vector<Extent> extents(std::span<const Slot> slots) const;
+
+  Namespaces namespaces;
+  Objects objects;
+  Holds holds;
+
+ private:
+  Hold* repeated(HoldId id, HoldKind kind);
+
+  Index& index_;
+};
+
+// The number of keys that have an entry for every rank.
+size_t count_hits(std::span<const Slot> entries, size_t ranks);
+
+}  // namespace kvside
