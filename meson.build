@@ -18,6 +18,7 @@ cppzmq_dep = [dependency('cppzmq'), dependency('libzmq')]
 fmt_dep = dependency('fmt')
 isal_dep = dependency('libisal')
 json_dep = dependency('nlohmann_json')
+numa_dep = dependency('numa')
 sodium_dep = dependency('libsodium')
 threads_dep = dependency('threads')
 toml_dep = dependency('tomlplusplus')
@@ -33,6 +34,7 @@ library_rpath = '$ORIGIN/..' / get_option('libdir')
 subdir('src')
 subdir('tools')
 
+kvsided = executable('kvsided', no_faults, dependencies: sidecar_dep, install: true)
 kvctl = executable('kvctl', kvctl_sources,
   dependencies: [boost_dep, cli11_dep, json_dep, kvside_dep, trace_dep], install: true, install_rpath: library_rpath)
 

@@ -21,6 +21,13 @@ constexpr uint64_t kProtocolVersion = 1;
 constexpr uint64_t kOldestProtocolVersion = 1;
 constexpr size_t kMessageBytesMax = size_t{8} << 20U;
 constexpr unsigned kNestingMax = 8;
+constexpr uint64_t kTimeoutMsMax = uint64_t{24} * 3600 * 1000;
+
+constexpr kvs_status kLastStatus = KVS_NO_SESSION;
+// A status that only a later version knows is still a failure.
+constexpr kvs_status to_status(uint64_t number) {
+  return number <= kLastStatus ? static_cast<kvs_status>(number) : KVS_SYSTEM;
+}
 
 // How much of an unknown verb or topic an error repeats.
 constexpr size_t kVerbBytesShown = 64;

@@ -46,6 +46,10 @@ enum class State : uint8_t {
   kRetiring = 0x66,  // Removed or flushed, but still referred to.
 };
 
+// A count in the header has its value in these low bits, and a hash of that above them.
+constexpr unsigned kCountBits = 40;
+constexpr uint64_t count_of(uint64_t packed) { return packed & ((uint64_t{1} << kCountBits) - 1); }
+
 struct RecordsHeader {
   std::array<char, 8> magic;
   uint32_t version;

@@ -5,10 +5,8 @@
 namespace kvside {
 namespace {
 
-constexpr unsigned kCountBits = 40;
-
 uint64_t unpack_count(uint64_t packed, uint64_t most) {
-  const uint64_t value = packed & ((uint64_t{1} << kCountBits) - 1);
+  const uint64_t value = count_of(packed);
   if (packed != pack_count(value) || value > most) throw Error(KVS_CORRUPT, "its header is damaged");
   return value;
 }

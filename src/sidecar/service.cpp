@@ -3,7 +3,7 @@
 namespace kvside {
 namespace {
 
-constexpr uint64_t kTimeoutMsDefault = 5000, kTimeoutMsMax = uint64_t{24} * 3600 * 1000;
+constexpr uint64_t kTimeoutMsDefault = 5000;
 constexpr size_t kWaitersMax = 16384, kFlushesMax = 4096;
 constexpr Millis kLivenessInterval{100}, kWaiterInterval{10};
 // How much of what the dead held is released in one turn: some tens of microseconds.

@@ -1,0 +1,301 @@
+// The C entry points: they check arguments, and turn exceptions into statuses.
+#include <sodium.h>
+
+#include <cstring>
+
+#include "base/checksum.h"
+#include "client/client.h"
+
+using namespace kvside;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+constexpr size_t kErrorBytesMax = 4096;
+// Not a std::string, so that reporting a failed allocation needs none.
+thread_local std::array<char, kErrorBytesMax> last_error;
+
+kvs_status fail(kvs_status status, std::string_view cause) {
+  last_error[cause.copy(last_error.data(), last_error.size() - 1)] = '\0';
+  return status;
+}
+
+template <class Body>
+kvs_status guarded(const Body& body) noexcept {
+  try {
+    body();
+    return KVS_OK;
+  } catch (const Error& error) {
+    return fail(error.status(), error.what());
+  } catch (const std::exception& error) {
+    return fail(KVS_SYSTEM, error.what());
+  }
+}
+
+template <class T>
+T& need(T* pointer, std::string_view name) {
+  if (pointer == nullptr) throw Error(KVS_INVALID, "{} is NULL", name);
+  return *pointer;
+}
+
+template <class T>
+std::span<T> need(T* items, size_t count, std::string_view name) {
+  if (count != 0) need(items, name);
+  return {items, count};
+}
+
+kvs_client& usable(kvs_client* client) {
+  if (need(client, "the client").session.presence().is_forked()) {
+    throw Error(KVS_FORKED, "the client belongs to the parent of this process; connect anew");
+  }
+  return *client;
+}
+
+template <class T>
+T& need_sized(T* given, std::string_view name) {
+  if (need(given, name).struct_size < sizeof(T)) {
+    throw Error(KVS_INVALID, "set struct_size of {} to its sizeof, not {}", name, given->struct_size);
+  }
+  return *given;
+}
+
+// A caller that was built against a later header may pass a longer struct, but not ask for more with it.
+template <class T>
+const T& need_known(const T* given, uint32_t known_flags, std::string_view name) {
+  const std::string_view bytes(reinterpret_cast<const char*>(given), need_sized(given, name).struct_size);
+  if ((given->flags & ~known_flags) != 0 || bytes.find_first_not_of('\0', sizeof(T)) != std::string_view::npos) {
+    throw Error(KVS_INVALID, "{} has a flag or field that libkvside {} does not know", name, KVSIDE_VERSION);
+  }
+  return *given;
+}
+
+const kvs_query& checked(const kvs_query* given) {
+  const kvs_query& query = need_known(given, KVS_QUERY_EACH | KVS_QUERY_LOCAL | KVS_QUERY_PEEK, "the query");
+  check_keys(need(query.keys, query.key_count, "keys"), query.space_count);
+  for (const kvs_namespace* space : need(query.spaces, query.space_count, "spaces")) need(space, "a namespace");
+  return query;
+}
+
+const kvs_batch& checked(const kvs_batch* given) {
+  const kvs_batch& batch = need_known(given, KVS_BATCH_UNCHAINED, "the batch");
+  check_keys(need(batch.keys, batch.key_count, "keys"), 1);
+  need(batch.space, "the namespace");
+  if (batch.parent.size != 0) check_key(batch.parent);
+  return batch;
+}
+
+Request request_in(std::string_view verb, kvs_namespace* space, Keys keys = {}) {
+  need(space, "the namespace");
+  check_keys(keys, 1);
+  return kvs_client::request_for(verb, {&space, 1}, keys);
+}
+
+void count_removed(kvs_client& client, Request request, size_t* removed) {
+  const size_t count = client.session.call(std::move(request)).reply.count;
+  if (removed != nullptr) *removed = count;
+}
+
+}  // namespace
+
+const char* kvs_version() { return KVSIDE_VERSION; }
+
+const char* kvs_status_name(kvs_status status) {
+  constexpr std::array kNames{"ok",          "running", "exists",          "not found",        "no room", "timeout",
+                              "invalid",     "limit",   "layout mismatch", "version mismatch", "stale",   "forked",
+                              "peer failed", "corrupt", "system",          "no session"};
+  static_assert(kNames.size() == kLastStatus + 1);
+  // C lets the caller pass any int, which C++ may not load as this enum.
+  unsigned number = 0;
+  std::memcpy(&number, &status, sizeof number);
+  return number < kNames.size() ? kNames[number] : "unknown";
+}
+
+const char* kvs_last_error() { return last_error.data(); }
+
+// ---- Sessions ----
+
+kvs_status kvs_connect(const char* dir, const kvs_options* options, kvs_client** out) {
+  return guarded([&] {
+    need(out, "out") = nullptr;
+    *out =
+        new kvs_client(dir != nullptr ? dir : "",
+                       options != nullptr ? need_known(options, KVS_CONNECT_PREFAULT, "the options") : kvs_options{});
+  });
+}
+
+// A forked child has neither the threads nor the mappings that closing would end.
+void kvs_close(kvs_client* client) {
+  if (client != nullptr && !client->session.presence().is_forked()) delete client;
+}
+
+kvs_status kvs_ping(kvs_client* client) {
+  return guarded([&] { usable(client).session.call({.verb = "ping"}); });
+}
+
+// ---- Namespaces and keys ----
+
+kvs_status kvs_open_namespace(kvs_client* client, const char* name, const char* layout, kvs_namespace** out) {
+  return guarded([&] {
+    need(out, "out") = nullptr;
+    auto space = std::make_unique<kvs_namespace>();
+    space->name = &need(name, "the name");
+    space->layout = layout != nullptr ? layout : "";
+    check_namespace(space->name, space->layout);
+    kvs_namespace* const handle = space.get();
+    usable(client).ask_lookup({.spaces = &handle, .space_count = 1}, nullptr);
+    *out = space.release();
+  });
+}
+
+void kvs_close_namespace(kvs_namespace* space) { delete space; }
+
+kvs_status kvs_derive_keys(kvs_bytes seed, const uint32_t* tokens, size_t token_count, size_t chunk_tokens,
+                           uint8_t* keys) {
+  return guarded([&] {
+    if (chunk_tokens == 0) throw Error(KVS_INVALID, "a chunk needs at least one token");
+    const size_t chunks = need(tokens, token_count, "tokens").size() / chunk_tokens;
+    need(keys, chunks, "keys");
+    need(static_cast<const char*>(seed.data), seed.size, "the seed");
+    static const int failure = sodium_init();
+    if (failure < 0) throw Error(KVS_SYSTEM, "libsodium did not start");
+    for (size_t chunk = 0; chunk < chunks; ++chunk) {
+      const uint64_t seed_size = seed.size;
+      const kvs_bytes chunk_bytes{tokens + chunk * chunk_tokens, chunk_tokens * sizeof *tokens};
+      crypto_generichash_blake2b_state state;
+      crypto_generichash_blake2b_init(&state, nullptr, 0, KVS_DERIVED_KEY_BYTES);
+      for (const kvs_bytes part : {kvs_bytes{&seed_size, sizeof seed_size}, seed, chunk_bytes}) {
+        crypto_generichash_blake2b_update(&state, static_cast<const uint8_t*>(part.data), part.size);
+      }
+      uint8_t* const key = keys + chunk * KVS_DERIVED_KEY_BYTES;
+      crypto_generichash_blake2b_final(&state, key, KVS_DERIVED_KEY_BYTES);
+      seed = {key, KVS_DERIVED_KEY_BYTES};
+    }
+  });
+}
+
+uint32_t kvs_checksum(const void* data, size_t size) { return checksum(data, size); }
+
+// ---- Storing ----
+
+kvs_status kvs_reserve(kvs_client* client, const kvs_batch* batch, const size_t* sizes, kvs_slot* slots,
+                       kvs_id* reservation) {
+  return guarded([&] {
+    need(reservation, "reservation") = 0;
+    const size_t count = checked(batch).key_count;
+    *reservation =
+        usable(client).reserve(*batch, need(sizes, count, "sizes").data(), need(slots, count, "slots").data());
+  });
+}
+
+kvs_status kvs_commit(kvs_client* client, kvs_id reservation, kvs_status* statuses) {
+  return guarded([&] { usable(client).commit(reservation, nullptr, statuses); });
+}
+
+kvs_status kvs_abort(kvs_client* client, kvs_id reservation) {
+  return guarded([&] { usable(client).abort(reservation); });
+}
+
+kvs_status kvs_put(kvs_client* client, const kvs_batch* batch, const kvs_bytes* values, kvs_status* statuses) {
+  return guarded([&] {
+    need(values, checked(batch).key_count, "values");
+    usable(client).put(*batch, values, statuses);
+  });
+}
+
+// ---- Reading ----
+
+kvs_status kvs_lookup(kvs_client* client, const kvs_query* query, size_t* hits, uint8_t* found) {
+  return guarded([&] {
+    need(hits, "hits") = 0;
+    *hits = usable(client).lookup(checked(query), found);
+  });
+}
+
+kvs_status kvs_lock(kvs_client* client, const kvs_query* query, kvs_id* lease) {
+  return guarded([&] {
+    need(lease, "lease") = 0;
+    *lease = usable(client).lock(checked(query));
+  });
+}
+
+kvs_status kvs_result(kvs_client* client, kvs_id lease, size_t at_least, uint32_t wait_ms, kvs_lock_result* result) {
+  kvs_status task = KVS_OK;
+  const kvs_status status = guarded(
+      [&] { task = usable(client).leases.result(lease, at_least, Millis(wait_ms), need_sized(result, "the result")); });
+  return status != KVS_OK ? status : task;
+}
+
+kvs_status kvs_event_fd(kvs_client* client, int* fd) {
+  return guarded([&] { need(fd, "fd") = usable(client).leases.event_fd(); });
+}
+
+kvs_status kvs_changed(kvs_client* client, kvs_id* leases, size_t capacity, size_t* count) {
+  return guarded([&] { need(count, "count") = usable(client).leases.changed(need(leases, capacity, "leases")); });
+}
+
+kvs_status kvs_unlock(kvs_client* client, kvs_id lease) {
+  return guarded([&] { usable(client).unlock(lease); });
+}
+
+kvs_status kvs_unlock_async(kvs_client* client, kvs_id lease) {
+  return guarded([&] {
+    usable(client).leases.remove(lease);
+    client->watcher.give_up(lease);
+  });
+}
+
+kvs_status kvs_unlock_keys(kvs_client* client, kvs_id lease, const size_t* indices, size_t count) {
+  return guarded([&] { usable(client).unlock_keys(lease, need(indices, count, "indices")); });
+}
+
+kvs_status kvs_share(kvs_client* client, kvs_id lease, kvs_lease_token* token) {
+  return guarded([&] {
+    usable(client).leases.check(lease);
+    need(token, "token") = {client->session.presence().id(), lease};
+  });
+}
+
+kvs_status kvs_join(kvs_client* client, kvs_lease_token token, kvs_id* lease) {
+  return guarded([&] {
+    need(lease, "lease") = 0;
+    *lease = usable(client).join(token);
+  });
+}
+
+// ---- Housekeeping ----
+
+kvs_status kvs_remove(kvs_client* client, kvs_namespace* space, const kvs_bytes* keys, size_t key_count,
+                      size_t* removed) {
+  return guarded(
+      [&] { count_removed(usable(client), request_in("remove", space, need(keys, key_count, "keys")), removed); });
+}
+
+kvs_status kvs_flush(kvs_client* client, kvs_namespace* space, size_t* removed) {
+  return guarded([&] { count_removed(usable(client), request_in("flush", space), removed); });
+}
+
+kvs_status kvs_list(kvs_client* client, kvs_namespace* space, kvs_list_fn visit, void* context) {
+  return guarded([&] {
+    need(visit, "visit");
+    Request request = request_in("list", space);
+    do {
+      const Answer page = usable(client).session.call(request);
+      for (size_t i = 0; i < page.reply.keys.size(); ++i) {
+        const Extent extent = extent_at(page.reply.extents, i);
+        if (visit(context, page.reply.keys[i], extent.size, extent.checksum) != 0) return;
+      }
+      request.first = page.reply.next;
+    } while (request.first != 0);
+  });
+}
+
+kvs_status kvs_report(kvs_client* client, const char* topic, char** json) {
+  return guarded([&] {
+    need(json, "json") = nullptr;
+    const std::string_view name = std::string_view(&need(topic, "the topic")).substr(0, kVerbBytesShown);
+    const Answer answer = usable(client).session.call({.verb = "report", .topic = name});
+    *json = strndup(answer.reply.json.data(), answer.reply.json.size());
+    if (*json == nullptr) throw std::bad_alloc();
+  });
+}
+
+void kvs_free(void* memory) { free(memory); }  // NOLINT(cppcoreguidelines-no-malloc)

@@ -1,0 +1,136 @@
+#include "client/client.h"
+
+#include <boost/container/small_vector.hpp>
+
+using namespace kvside;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+constexpr size_t kCopyThreadsDefault = 4;
+// The sidecar ends a task at its deadline. This is how long the client waits to hear of that.
+constexpr Millis kGrace{250};
+// A sidecar that does not answer a close learns of it from the session's lock.
+constexpr Millis kCloseWait{250};
+
+std::span<kvs_namespace* const> spaces_of(const kvs_query& query) { return {query.spaces, query.space_count}; }
+Keys keys_of(const kvs_query& query) { return {query.keys, query.key_count}; }
+bool has_flag(const kvs_query& query, uint32_t flag) { return (query.flags & flag) != 0; }
+
+void mark_prefix(const kvs_query& query, size_t hits, uint8_t* found) {
+  if (found == nullptr || has_flag(query, KVS_QUERY_EACH)) return;
+  std::fill_n(std::fill_n(found, hits * query.space_count, 1), (query.key_count - hits) * query.space_count, 0);
+}
+
+}  // namespace
+
+kvs_client::kvs_client(const std::string& directory, const kvs_options& options)
+    : session(directory, options),
+      watcher(session, leases),
+      copy_threads_(options.copy_threads != 0 ? options.copy_threads : kCopyThreadsDefault) {}
+
+kvs_client::~kvs_client() {
+  try {
+    if (leases.empty() && reservations_.empty() && session.given_up().empty()) return;
+    Request request{.verb = "close"};
+    session.ask(request, Clock::now() + std::min(session.timeout(), kCloseWait));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): see kCloseWait.
+  }
+}
+
+Request kvs_client::request_for(std::string_view verb, std::span<kvs_namespace* const> spaces, Keys keys) {
+  Request request{.verb = verb, .keys = {keys.begin(), keys.end()}};
+  for (const kvs_namespace* space : spaces) {
+    request.namespaces.push_back(as_bytes(space->name));
+    request.layouts.push_back(as_bytes(space->layout));
+  }
+  return request;
+}
+
+size_t kvs_client::lookup(const kvs_query& query, uint8_t* found) {
+  boost::container::small_vector<NamespaceId, 16> ids;
+  for (const kvs_namespace* space : spaces_of(query)) ids.push_back(NamespaceId{space->id.load()});
+  const std::optional<size_t> hits =
+      session.view()->lookup({ids.data(), ids.size()}, keys_of(query), has_flag(query, KVS_QUERY_EACH), found);
+  if (!hits) return ask_lookup(query, found);
+  mark_prefix(query, *hits, found);
+  return *hits;
+}
+
+size_t kvs_client::ask_lookup(const kvs_query& query, uint8_t* found) {
+  Request request = request_for("lookup", spaces_of(query), keys_of(query));
+  request.each = has_flag(query, KVS_QUERY_EACH);
+  const size_t marks = request.each ? query.key_count * query.space_count : 0;
+  const Answer answer = session.call(std::move(request));
+  const Reply& reply = answer.reply;
+  if (reply.namespace_ids.size() != query.space_count || reply.count > query.key_count || reply.found.size() != marks) {
+    throw Error(KVS_INVALID, "the sidecar's reply does not fit the lookup");
+  }
+  for (size_t rank = 0; rank < query.space_count; ++rank) query.spaces[rank]->id = reply.namespace_ids[rank];
+  if (found != nullptr) std::ranges::copy(reply.found, found);
+  mark_prefix(query, reply.count, found);
+  return reply.count;
+}
+
+kvs_id kvs_client::lock(const kvs_query& query) {
+  Request request = request_for("lock", spaces_of(query), keys_of(query));
+  request.each = has_flag(query, KVS_QUERY_EACH);
+  request.local = has_flag(query, KVS_QUERY_LOCAL);
+  request.peek = has_flag(query, KVS_QUERY_PEEK);
+  request.timeout_ms = std::min(query.timeout_ms != 0 ? query.timeout_ms : session.timeout().count(), kTimeoutMsMax);
+  return acquire(request, [&](const Answer& answer) {
+    if (answer.reply.ranks != query.space_count) throw Error(KVS_INVALID, "the sidecar's reply does not fit the lock");
+    const bool is_running = answer.reply.status == KVS_RUNNING;
+    if (is_running) watcher.start();
+    leases.add(request.id, {query.key_count, Clock::now() + Millis(request.timeout_ms) + kGrace}, answer.reply,
+               answer.view->arena);
+    if (is_running) watcher.wake();
+  });
+}
+
+kvs_id kvs_client::join(kvs_lease_token token) {
+  Request request{.verb = "join", .target = token.lease, .owner = token.session};
+  return acquire(request, [&](const Answer& answer) {
+    leases.add(request.id, {.keys = answer.reply.count, .is_join = true}, answer.reply, answer.view->arena);
+  });
+}
+
+void kvs_client::unlock(kvs_id lease) {
+  leases.remove(lease);
+  finish({.verb = "unlock", .target = lease});
+}
+
+void kvs_client::unlock_keys(kvs_id lease, std::span<const size_t> indices) {
+  Request request{.verb = "unlock", .target = lease, .indices = leases.remove_keys(lease, indices)};
+  if (request.indices.empty()) return;
+  if (const Answer answer = session.ask(request); answer.reply.status != KVS_NOT_FOUND) answer.check();
+}
+
+kvs_id kvs_client::acquire(Request& request, const std::function<void(const Answer&)>& keep) {
+  const Time deadline = Clock::now() + session.timeout();
+  bool may_hold = true;
+  try {
+    Answer answer = session.ask(request, deadline);
+    // Other threads have released so many later ids that the sidecar can no longer vouch for this one.
+    while (answer.reply.status == KVS_STALE && Clock::now() < deadline) answer = session.ask(request, deadline);
+    may_hold = answer.was_resent;
+    answer.check();
+    may_hold = true;
+    keep(answer);
+    return request.id;
+  } catch (...) {
+    if (may_hold) watcher.give_up(request.id);
+    throw;
+  }
+}
+
+Answer kvs_client::finish(Request request) {
+  try {
+    Answer answer = session.ask(request);
+    // It was ended by an earlier copy of the request, or by a wipe.
+    if (answer.reply.status != KVS_NOT_FOUND) answer.check();
+    return answer;
+  } catch (...) {
+    watcher.give_up(request.target);
+    throw;
+  }
+}

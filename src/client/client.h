@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+
+#include "client/leases.h"
+#include "client/session.h"
+#include "client/watcher.h"
+
+struct kvs_namespace {
+  std::string name;
+  std::string layout;
+  std::atomic<uint64_t> id = 0;  // As the sidecar last gave it. It lets a lookup read the index.
+};
+
+// The calls of kvside.h, once their arguments have been checked. They throw what the C API returns.
+// Reading is in client.cpp, and storing in writer.cpp.
+struct kvs_client {
+ public:
+  kvs_client(const std::string& directory, const kvs_options& options);
+  kvs_client(const kvs_client&) = delete;
+  kvs_client& operator=(const kvs_client&) = delete;
+  ~kvs_client();
+
+  static kvside::Request request_for(std::string_view verb, std::span<kvs_namespace* const> spaces, kvside::Keys keys);
+
+  size_t lookup(const kvs_query& query, uint8_t* found);
+  size_t ask_lookup(const kvs_query& query, uint8_t* found);
+  kvs_id lock(const kvs_query& query);
+  kvs_id join(kvs_lease_token token);
+  void unlock(kvs_id lease);
+  void unlock_keys(kvs_id lease, std::span<const size_t> indices);
+
+  kvs_id reserve(const kvs_batch& batch, const size_t* sizes, kvs_slot* slots);
+  // With `values`, it first copies them into the slots.
+  void commit(kvs_id id, const kvs_bytes* values, kvs_status* statuses);
+  void abort(kvs_id id);
+  void put(const kvs_batch& batch, const kvs_bytes* values, kvs_status* statuses);
+
+  kvside::Session session;
+  kvside::Leases leases;
+  kvside::Watcher watcher;
+
+ private:
+  struct Reservation {
+    std::shared_ptr<const kvside::Arena> arena;
+    std::vector<kvs_slot> slots;
+    std::vector<uint64_t> sizes;
+  };
+
+  // Sends a request that makes a lease or reservation, and hands the answer to `keep`. If either throws, nothing stays
+  // held. Returns the new id.
+  kvs_id acquire(kvside::Request& request, const std::function<void(const kvside::Answer&)>& keep);
+  // Sends a request that ends its target, which ends even if this throws.
+  kvside::Answer finish(kvside::Request request);
+  Reservation take_reservation(kvs_id id);
+
+  size_t copy_threads_;
+  std::mutex reservations_mutex_;
+  std::map<kvs_id, Reservation> reservations_;
+};

@@ -1,0 +1,68 @@
+// What a client maps of a sidecar's directory.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "protocol/messages.h"
+#include "shm/index.h"
+
+namespace kvside {
+
+// One arena at one size. Leases and reservations share it, so their pointers outlive a wipe or a larger restart.
+class Arena {
+ public:
+  Arena(const Fd& file, uint64_t id, uint64_t size, bool prefault_all);
+
+  [[nodiscard]] uint64_t id() const { return id_; }
+  [[nodiscard]] uint64_t size() const { return size_; }
+
+  // These throw if the extent is not inside the arena.
+  [[nodiscard]] const char* readable(const Extent& extent) const;
+  [[nodiscard]] char* writable(const Extent& extent) const;
+
+ private:
+  // A mapping, and which pieces of it have been pre-faulted.
+  class Window {
+   public:
+    Window(const Fd& file, Access access);
+    void prefault(uint64_t offset, uint64_t size) const;
+
+    Mapping mapping;
+
+   private:
+    mutable std::vector<std::atomic<bool>> prefaulted_;
+  };
+
+  void check(const Extent& extent) const;
+
+  uint64_t id_;
+  uint64_t size_;
+  Window for_reading_;
+  Window for_writing_;
+};
+
+// The arena and the index of one incarnation of the sidecar.
+class View {
+ public:
+  // Null if the files are no longer those of the sidecar that sent `reply`. Shares the arena of `previous` if it can.
+  static std::shared_ptr<const View> open(const Paths& paths, const Reply& reply, const View* previous,
+                                          bool prefault_all);
+
+  // kvs_lookup() from shared memory. Has no answer if the sidecar has restarted, a namespace is not live, or the
+  // index was busy for too long.
+  [[nodiscard]] std::optional<size_t> lookup(std::span<const NamespaceId> spaces, Keys keys, bool each,
+                                             uint8_t* found) const;
+
+  uint64_t incarnation = 0;
+  std::shared_ptr<const Arena> arena;
+
+ private:
+  [[nodiscard]] bool is_current(std::span<const NamespaceId> spaces) const;
+
+  Mapping records_;
+  std::optional<IndexReader> index_;
+};
+
+}  // namespace kvside

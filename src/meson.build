@@ -1,0 +1,75 @@
+src_inc = include_directories('.')
+
+# What the client and the sidecar share. Whoever links it supplies fault(): see base/fault.h.
+common_deps = [boost_dep, cppzmq_dep, fmt_dep, isal_dep, threads_dep, xxhash_dep]
+common_lib = static_library('common',
+  files(
+    'base/checksum.cpp',
+    'protocol/codec.cpp',
+    'protocol/dialer.cpp',
+    'protocol/limits.cpp',
+    'shm/files.cpp',
+    'shm/index.cpp',
+  ),
+  include_directories: public_inc, dependencies: common_deps, gnu_symbol_visibility: 'inlineshidden')
+common_dep = declare_dependency(link_with: common_lib, include_directories: [public_inc, src_inc],
+  dependencies: common_deps)
+no_faults = files('base/no_faults.cpp')
+
+exports = files('client/exports.map')
+kvside_lib = shared_library('kvside', no_faults,
+  files(
+    'client/api.cpp',
+    'client/client.cpp',
+    'client/leases.cpp',
+    'client/presence.cpp',
+    'client/session.cpp',
+    'client/view.cpp',
+    'client/watcher.cpp',
+    'client/writer.cpp',
+  ),
+  dependencies: [common_dep, sodium_dep], gnu_symbol_visibility: 'inlineshidden',
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'client/exports.map', link_depends: exports,
+  version: meson.project_version(), soversion: 0, install: true)
+kvside_dep = declare_dependency(link_with: kvside_lib, include_directories: public_inc)
+import('pkgconfig').generate(name: 'kvside', description: 'The client of a kvside sidecar',
+  libraries: ['-L${libdir}', '-Wl,-rpath,${libdir}', '-lkvside'])
+
+# The store has no sockets, so tests and benchmarks drive it directly.
+store_lib = static_library('store',
+  files(
+    'shm/allocator.cpp',
+    'shm/records.cpp',
+    'sidecar/eviction.cpp',
+    'sidecar/holds.cpp',
+    'sidecar/namespaces.cpp',
+    'sidecar/objects.cpp',
+    'sidecar/store.cpp',
+  ),
+  dependencies: common_dep)
+store_dep = declare_dependency(link_with: store_lib, dependencies: common_dep)
+
+sidecar_deps = [store_dep, boost_log_dep, cli11_dep, json_dep, numa_dep, toml_dep, ucx_dep]
+sidecar_lib = static_library('sidecar',
+  files(
+    'sidecar/config.cpp',
+    'sidecar/directory.cpp',
+    'sidecar/exports.cpp',
+    'sidecar/fetch.cpp',
+    'sidecar/link.cpp',
+    'sidecar/log.cpp',
+    'sidecar/main.cpp',
+    'sidecar/peers.cpp',
+    'sidecar/reactor.cpp',
+    'sidecar/reports.cpp',
+    'sidecar/router.cpp',
+    'sidecar/service.cpp',
+    'sidecar/sessions.cpp',
+    'ucx/address.cpp',
+    'ucx/engine.cpp',
+    'ucx/reads.cpp',
+    'ucx/serves.cpp',
+    'ucx/worker.cpp',
+  ),
+  dependencies: sidecar_deps)
+sidecar_dep = declare_dependency(link_with: sidecar_lib, dependencies: sidecar_deps)
