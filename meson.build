@@ -9,6 +9,8 @@ add_project_arguments('-DKVSIDE_VERSION="@0@"'.format(meson.project_version()), 
 add_project_arguments('-Wno-missing-field-initializers', language: 'cpp')
 
 cpp = meson.get_compiler('cpp')
+# GCC 12 raises these two inside std::string and fmt, for code that is right.
+add_project_arguments(cpp.get_supported_arguments('-Wno-restrict', '-Wno-stringop-overflow'), language: 'cpp')
 cpp.has_header('msgpack.hpp', required: true)
 
 boost_dep = dependency('boost')

@@ -1,1 +1,2 @@
 subdir('kvctl')
+subdir('rig')

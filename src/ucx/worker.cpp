@@ -153,7 +153,7 @@ void Worker::post(uint64_t channel, unsigned message, std::string_view header, s
   const std::string_view data = borrowed.empty() ? send->owned : borrowed;
   ucp_request_param_t params{
       .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS,
-      .flags = UCP_AM_SEND_FLAG_EAGER | (message == kAskMessage ? UCP_AM_SEND_FLAG_REPLY : 0U),
+      .flags = UCP_AM_SEND_FLAG_EAGER | (message == kAskMessage ? unsigned{UCP_AM_SEND_FLAG_REPLY} : 0U),
       .user_data = send.get()};
   params.cb.send = [](void* request, ucs_status_t status, void* context) {
     const std::unique_ptr<Send> done(static_cast<Send*>(context));

@@ -1,0 +1,93 @@
+#include "harness.h"
+
+#include <nlohmann/json.hpp>
+
+namespace kvside::test {
+
+testing::AssertionResult contains(const std::string& text, const std::string& part) {
+  if (text.find(part) != std::string::npos) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "\"" << part << "\" is not in: " << text;
+}
+
+testing::AssertionResult holds_patterns(const Lease& lease, const Words& keys, size_t size) {
+  if (const kvs_lock_result result = lease.result(); result.hits != keys.size()) {
+    return testing::AssertionFailure() << result.hits << " keys hit, not " << keys.size()
+                                       << "; shortfall: " << kvs_status_name(result.shortfall);
+  }
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (lease.bytes(i) != pattern(keys[i], size)) return testing::AssertionFailure() << keys[i] << " has wrong bytes";
+  }
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult settles(const Sidecar& sidecar) {
+  const Client client(sidecar.dir());
+  nlohmann::json stats;
+  const bool is_idle = eventually([&] {
+    stats = nlohmann::json::parse(client.report("stats"));
+    return std::ranges::all_of(
+        std::array{"leases", "reservations", "tasks", "bytes_reserved", "bytes_retiring", "bytes_held"},
+        [&](const char* name) { return stats.at(name) == 0; });
+  });
+  const auto bytes = [&](const char* name) { return stats.at(name).get<uint64_t>(); };
+  if (is_idle && bytes("bytes_used") + bytes("bytes_free") == bytes("bytes_capacity")) {
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << stats.dump();
+}
+
+void churn(const Sidecar& sidecar, size_t size) {
+  Client client(sidecar.dir());
+  check(client.use("churn"));
+  for (const std::string& key : numbered(std::to_string(random_id()), 2 * client.stat("bytes_capacity") / size)) {
+    client.store({key}, size);
+  }
+}
+
+Outcome kvctl(const Sidecar& sidecar, const Words& arguments, std::string_view input) {
+  Words words{program("kvctl"), "--dir", sidecar.dir()};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  return run(std::move(words), input);
+}
+
+nlohmann::json report(const Sidecar& sidecar, const char* topic) {
+  return nlohmann::json::parse(Client(sidecar.dir()).report(topic));
+}
+
+Words Faults::command() const {
+  return {"env", fmt::format("{}={}", kFaultsVariable, scratch_ / "faults"), program("kvsided-faulty")};
+}
+
+FaultState& Faults::state(std::string_view point) const {
+  return table_.at(std::ranges::find(kFaultPoints, point) - kFaultPoints.begin());
+}
+
+void Faults::arm(std::string_view point, Fault fault, int64_t skips, int64_t times) {
+  FaultState& armed = state(point);
+  armed.fault = Fault::kNone;
+  armed.skips = skips;
+  armed.times = times;
+  armed.fired = 0;
+  armed.fault = fault;
+}
+
+bool Faults::await(std::string_view point) const {
+  return eventually([&] { return fired(point) != 0; });
+}
+
+Wire::Wire(const std::string& endpoint) {
+  socket_.set(zmq::sockopt::linger, 0);
+  socket_.set(zmq::sockopt::rcvtimeo, 20000);
+  socket_.connect(endpoint);
+}
+
+Reply Wire::ask(std::string_view frame) {
+  if (!socket_.send(zmq::buffer(frame), zmq::send_flags::none) || !socket_.recv(reply_)) {
+    throw Error(KVS_TIMEOUT, "no reply came");
+  }
+  Reply reply;
+  decode(reply_.to_string_view(), reply);
+  return reply;
+}
+
+}  // namespace kvside::test

@@ -1,0 +1,150 @@
+#include "rig/process.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <fstream>
+#include <thread>
+
+namespace kvside::rig {
+namespace {
+
+constexpr int kExitCannotRun = 127, kExitThrew = 99, kExitSignalBase = 128;
+
+// Unlike a pipe, it never makes the writer wait.
+Fd memory_file(std::string_view bytes) {
+  Fd file(memfd_create("rig", MFD_CLOEXEC));
+  if (!file || (!bytes.empty() && pwrite(file.get(), bytes.data(), bytes.size(), 0) != std::ssize(bytes)) ||
+      fcntl(file.get(), F_SETFL, O_APPEND) != 0) {
+    throw_errno("cannot make a file in memory");
+  }
+  return file;
+}
+
+std::string contents(const Fd& file) {
+  std::string bytes;
+  std::string piece(size_t{1} << 16U, '\0');
+  while (true) {
+    const ssize_t count = pread(file.get(), piece.data(), piece.size(), static_cast<off_t>(bytes.size()));
+    if (count <= 0) return bytes;
+    bytes.append(piece, 0, count);
+  }
+}
+
+// All is allocated before the fork, since another thread may hold the allocator's lock.
+std::function<int()> exec_of(Words& words) {
+  std::vector<char*> arguments;
+  for (std::string& word : words) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  std::vector<char*> variables;
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    if (!std::string_view(*variable).starts_with("KVSIDE_")) variables.push_back(*variable);
+  }
+  variables.push_back(nullptr);
+  return [arguments, variables] {
+    execvpe(arguments[0], arguments.data(), variables.data());
+    dprintf(STDERR_FILENO, "cannot run %s: %m\n", arguments[0]);
+    return kExitCannotRun;
+  };
+}
+
+}  // namespace
+
+bool eventually(const std::function<bool()>& condition, Millis limit) {
+  const Time deadline = Clock::now() + limit;
+  while (!condition()) {
+    if (Clock::now() > deadline) return false;
+    std::this_thread::sleep_for(Millis(1));
+  }
+  return true;
+}
+
+std::string program(const std::string& name) {
+  const std::filesystem::path here = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  return std::filesystem::exists(here / name) ? here / name : here.parent_path() / name;
+}
+
+Scratch::Scratch() {
+  std::string pattern = "/dev/shm/kvside-scratch.XXXXXX";
+  if (mkdtemp(pattern.data()) == nullptr) throw_errno("cannot make a directory in /dev/shm");
+  path_ = pattern;
+}
+
+Scratch::~Scratch() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+std::string Scratch::write(const std::string& name, std::string_view bytes) const {
+  if (!(std::ofstream(path_ / name, std::ios::binary) << bytes << std::flush)) throw_errno("cannot write {}", name);
+  return path_ / name;
+}
+
+Process::Process(Words words, std::string_view input) : Process(exec_of(words), input) {}
+
+Process::Process(const std::function<int()>& body, std::string_view input)
+    : out_(memory_file("")), err_(memory_file("")) {
+  const Fd in = memory_file(input);
+  const pid_t parent = getpid();
+  (void)std::fflush(nullptr);
+  pid_ = fork();
+  if (pid_ < 0) throw_errno("cannot fork");
+  if (pid_ > 0) return;
+
+  if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) _exit(kExitCannotRun);
+  dup2(in.get(), STDIN_FILENO);
+  dup2(out_.get(), STDOUT_FILENO);
+  dup2(err_.get(), STDERR_FILENO);
+  int status = kExitThrew;
+  try {
+    status = body();
+  } catch (const std::exception& error) {
+    dprintf(STDERR_FILENO, "%s\n", error.what());
+  }
+  _exit(status);
+}
+
+std::string Process::out() const { return contents(out_); }
+std::string Process::err() const { return contents(err_); }
+
+void Process::reap(int options) {
+  int status = 0;
+  if (status_ || TEMP_FAILURE_RETRY(waitpid(pid_, &status, options)) != pid_ || WIFSTOPPED(status)) return;
+  status_ = WIFSIGNALED(status) ? kExitSignalBase + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+bool Process::running() {
+  reap(WNOHANG);
+  return !status_;
+}
+
+// Once it is reaped, the id may be somebody else's.
+void Process::signal(int number) const {
+  if (!status_) kill(pid_, number);
+}
+
+void Process::freeze() {
+  signal(SIGSTOP);
+  siginfo_t info{};
+  if (!status_) TEMP_FAILURE_RETRY(waitid(P_PID, pid_, &info, WSTOPPED | WEXITED | WNOWAIT));
+}
+
+int Process::wait() {
+  reap(0);
+  return status_.value_or(kExitCannotRun);
+}
+
+int Process::stop(int signal_number) {
+  signal(signal_number);
+  thaw();
+  return wait();
+}
+
+Outcome run(Words words, std::string_view input) {
+  Process process(std::move(words), input);
+  const int status = process.wait();
+  return {status, process.out(), process.err()};
+}
+
+}  // namespace kvside::rig

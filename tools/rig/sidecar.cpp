@@ -1,0 +1,61 @@
+#include "rig/sidecar.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include "rig/client.h"
+
+namespace kvside::rig {
+
+// A socket that is bound with SO_REUSEADDR and never listens keeps the kernel from handing the port out, and does
+// not stand in the way of a listener that sets the same option, as ZeroMQ's does.
+Port::Port() : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+  sockaddr_in bound{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof bound;
+  auto* const generic = reinterpret_cast<sockaddr*>(&bound);
+  const int on = 1;
+  if (bind(socket_.get(), generic, size) != 0 || getsockname(socket_.get(), generic, &size) != 0 ||
+      setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0) {
+    throw_errno("cannot get a port on loopback");
+  }
+  address_ = fmt::format("127.0.0.1:{}", ntohs(bound.sin_port));
+}
+
+Sidecar::Sidecar(Words sidecar_flags, Start when, Words command)
+    : flags(std::move(sidecar_flags)), command_(std::move(command)) {
+  if (when == Start::kNow) start();
+}
+
+void Sidecar::launch(const Words& more_flags) {
+  Words words = command_;
+  for (const Words& part : {Words{"--dir", dir()}, flags, more_flags}) {
+    words.insert(words.end(), part.begin(), part.end());
+  }
+  process_ = std::make_unique<Process>(std::move(words));
+}
+
+// It logs this line once its socket is bound, at any log level that shows `info`.
+bool Sidecar::await() {
+  const auto is_ready = [&] { return process_->err().find("ready in ") != std::string::npos; };
+  return eventually([&] { return is_ready() || !process_->running(); }, std::chrono::minutes(2)) && is_ready();
+}
+
+void Sidecar::start(const Words& more_flags) {
+  launch(more_flags);
+  if (!await()) throw Error(KVS_SYSTEM, "a sidecar did not start: {}", process_->err());
+}
+
+void Sidecar::restart(const Words& more_flags) {
+  stop(SIGKILL);
+  start(more_flags);
+}
+
+uint64_t Sidecar::stat(const std::string& name) const { return Client(dir()).stat(name); }
+
+Words peer_flags(const std::string& size, const Port& own, const std::vector<const Port*>& peers) {
+  Words flags{"--size", size, "--listen", own.address()};
+  for (const Port* peer : peers) flags.insert(flags.end(), {"--peer", peer->address()});
+  return flags;
+}
+
+}  // namespace kvside::rig
