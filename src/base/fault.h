@@ -8,14 +8,18 @@
 namespace kvside {
 
 inline constexpr auto kFaultPoints = std::to_array<std::string_view>({
-    "start.filled",     "start.created",     "start.adopted",    "start.indexed",                       //
-    "table.grow",       "namespace.filled",  "namespace.layout", "namespace.retired",                   //
-    "reserve.filled",   "reserve.published", "evict.unindexed",  "evict.freed",                         //
-    "commit.filled",    "commit.published",  "commit.duplicate", "index.writing",                       //
-    "hold.filled",      "hold.published",    "hold.entry",       "hold.unpublished",  "lease.protect",  //
-    "request.received", "request.handled",   "session.filled",                                          //
-    "peer.hello",       "peer.lock",         "link.hello",       "pull.reserved",     "pull.landed",    //
-    "serve.asked",      "serve.fragment",    "read.fragment",                                           //
+    // clang-format off
+    "start.filled", "start.created", "start.adopted", "start.rebuilding", "start.indexed",
+    "table.grow", "table.grown", "index.writing", "index.erasing",
+    "namespace.filled", "namespace.layout", "namespace.retired",
+    "reserve.filled", "reserve.published", "commit.filled", "commit.published", "commit.duplicate",
+    "evict.unindexed", "evict.freed", "remove.unindexed",
+    "hold.filled", "hold.published", "hold.entry", "hold.unpublished", "lease.protect",
+    "request.received", "request.handled", "session.filled", "session.closed",
+    "peer.hello", "peer.lock", "peer.unlock", "link.hello",
+    "pull.asked", "pull.reserved", "pull.landed", "pull.committed",
+    "serve.asked", "serve.fragment", "read.fragment",
+    // clang-format on
 });
 
 struct FaultPoint {

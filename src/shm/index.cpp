@@ -125,6 +125,7 @@ void Index::erase(Slot slot) {
   while (*place != slot) place = &links_[*place].next;
   publish(*place, links_[slot].next);
   --size_;
+  fault("index.erasing");
   end_change();
 }
 

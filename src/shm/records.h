@@ -42,6 +42,7 @@ class Table {
       if (fault("table.grow")) return 0;
       if (!back_file(file_, offset_ + count_ * sizeof(Record), (grown - count_) * sizeof(Record))) return 0;
       publish(packed_count_, pack_count(grown));
+      fault("table.grown");
       for (uint32_t number = grown; number-- > std::max(count_, 1U);) free_[free_count_++] = number;
       count_ = grown;
     }

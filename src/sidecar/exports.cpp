@@ -31,6 +31,7 @@ void Exports::handle(const Request& request, const Caller& caller, Router& route
     leases_.at(lease.id()).expiry = expiry(request, now);
     router.send(caller, describe(lease, request.first));
   } else if (request.verb == "unlock") {
+    fault("peer.unlock");
     end(store_.get({owner, request.target}, HoldKind::kLease).id());
     router.send(caller, {});
   } else {

@@ -96,6 +96,7 @@ void Fetch::send_lock(Offer& offer, Time now) {
   const bool sent = !is_stale() && offer.link->send(std::move(request), now);
   offer.state = sent ? Offer::State::kAsked : Offer::State::kOver;
   if (!sent) note(KVS_LIMIT);
+  fault("pull.asked");
 }
 
 void Fetch::send_unlock(Offer& offer, Time now) {
@@ -289,6 +290,7 @@ void Fetch::commit(Time now) {
       store_.holds.set(lease_, item.entry,
                        store_.objects.commit(item.slot, item.extent.checksum, parent_of(item.entry), arrival));
       lease_.pulled[item.entry] = true;
+      fault("pull.committed");
     }
     store_.objects.unpin(std::exchange(item.slot, kNoSlot));
     shared_.claims.erase(shared_.claims.find(item.identity));

@@ -29,6 +29,7 @@ Holds::Holds(Records& records, Objects& objects) : table_(records.holds), object
   for (uint32_t number = table_.count(); number-- > 1;) {
     if (!claimed[number]) table_.give(number);
   }
+  fault("start.rebuilding");
   objects_.free_orphans();
 }
 

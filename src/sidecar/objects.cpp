@@ -128,6 +128,7 @@ Slot Objects::commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival)
 
 void Objects::remove(Slot slot) {
   if (table_[slot].state == State::kLive) unlist(slot, 0);
+  fault("remove.unindexed");
   if (is_held(slot)) {
     set_state(table_[slot], State::kRetiring);
   } else {

@@ -37,6 +37,7 @@ void Sessions::open(uint64_t id, uint64_t pid, std::string_view name, uint64_t u
 
 void Sessions::close(uint64_t id) {
   if (const auto session = sessions_.extract(id)) publish(session.mapped().label->id, 0);
+  fault("session.closed");
   if (holds_.owners().contains(id)) ended.insert(id);
 }
 
