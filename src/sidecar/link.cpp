@@ -39,7 +39,10 @@ void Link::transfer_broke(Time now) {
     rest_until_ = now + shared_.timeout * (1U << std::min(broken_transfers_, kRestDoublingsMax));
   ++broken_transfers_;
   dialer_->update();
-  lose(dialer_->has_failed() ? State::kDown : State::kSilent, "a transfer over UCX failed or stalled", now);
+  lose(dialer_->has_failed() ? State::kDown : State::kSilent,
+       fmt::format("a transfer over UCX, from port {} of {}, failed or stalled", ucx_address_.port(),
+                   ucx_address_.host()),
+       now);
 }
 
 void Link::tick(Time now) {

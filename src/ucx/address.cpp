@@ -1,7 +1,6 @@
 #include "ucx/address.h"
 
 #include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
 
@@ -32,9 +31,7 @@ SocketAddress::SocketAddress(const sockaddr* address) {
   std::memcpy(&storage_, address, size());
 }
 
-socklen_t SocketAddress::size() const {
-  return storage_.ss_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
-}
+socklen_t SocketAddress::size() const { return is_ipv6() ? sizeof(sockaddr_in6) : sizeof(sockaddr_in); }
 
 std::string SocketAddress::host() const {
   std::array<char, NI_MAXHOST> text{};
@@ -45,14 +42,17 @@ std::string SocketAddress::host() const {
 // Both families keep the port in the same place.
 uint16_t SocketAddress::port() const { return ntohs(reinterpret_cast<const sockaddr_in*>(&storage_)->sin_port); }
 
+SocketAddress SocketAddress::listed() const {
+  return host().starts_with("127.") ? SocketAddress("127.0.0.1", port()) : *this;
+}
+
 std::string SocketAddress::interface() const {
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) throw_errno("cannot list the network interfaces");
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != storage_.ss_family) continue;
-    const bool is_loopback = (entry->ifa_flags & IFF_LOOPBACK) != 0 && host().starts_with("127.");
-    if (is_loopback || SocketAddress(entry->ifa_addr).host() == host()) return entry->ifa_name;
+    if (SocketAddress(entry->ifa_addr).host() == listed().host()) return entry->ifa_name;
   }
   throw Error(KVS_INVALID, "no interface of this host has the address {}", host());
 }

@@ -10,7 +10,7 @@ namespace kvside::ucx {
 
 Engine::Engine(std::span<char> arena, const SocketAddress& address, const std::vector<std::string>& devices,
                Millis stall)
-    : worker_(arena, devices),
+    : worker_(arena, devices, address.is_ipv6()),
       reads_(worker_, arena, stall),
       serves_(worker_, arena),
       port_(worker_.listen(address)),

@@ -18,12 +18,13 @@ void check(ucs_status_t status, std::string_view what) {
 }
 
 // A transport's own settings can only be given through the environment in every version of UCX.
-void configure(const std::string& devices) {
+void configure(const std::string& devices, bool is_ipv6) {
   const std::string segment = std::to_string(kFragmentBytes + 1024);
   const std::initializer_list<std::pair<const char*, std::string>> settings{
       {"UCX_TLS", "tcp"},
       {"UCX_SOCKADDR_TLS_PRIORITY", "tcp"},
       {"UCX_NET_DEVICES", devices},
+      {"UCX_TCP_AF_PRIO", is_ipv6 ? "inet6" : "inet"},
       // A fragment goes out from the arena itself, in one piece, on one lane: so fragments arrive in order.
       {"UCX_TCP_TX_SEG_SIZE", segment},
       {"UCX_TCP_RX_SEG_SIZE", segment},
@@ -33,9 +34,15 @@ void configure(const std::string& devices) {
       // On TCP, a one-sided operation would use whatever address the remote side sends.
       {"UCX_TCP_PUT_ENABLE", "n"},
       {"UCX_TCP_CONN_NB", "y"},
-      {"UCX_WARN_UNUSED_ENV_VARS", "n"},
   };
   for (const auto& [name, value] : settings) setenv(name, value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
+}
+
+// A listener on [::] also takes IPv4 connections.
+bool is_mapped_ipv4(ucp_conn_request_h request) {
+  ucp_conn_request_attr_t about{.field_mask = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR};
+  return ucp_conn_request_query(request, &about) != UCS_OK ||
+         SocketAddress(reinterpret_cast<const sockaddr*>(&about.client_address)).host().starts_with("::ffff:");
 }
 
 }  // namespace
@@ -46,12 +53,13 @@ struct Worker::Send {
   std::string header, owned;
 };
 
-Worker::Worker(std::span<char> arena, const std::vector<std::string>& devices) {
+Worker::Worker(std::span<char> arena, const std::vector<std::string>& devices, bool is_ipv6) : is_ipv6_(is_ipv6) {
   const std::string names = fmt::to_string(fmt::join(devices, ","));
-  configure(names);
+  configure(names, is_ipv6);
   const ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
   ucp_context_h context = nullptr;
-  check(ucp_init(&params, nullptr, &context), fmt::format("start on the devices {:?}", names));
+  check(ucp_init(&params, nullptr, &context),
+        fmt::format("start with IPv{} on the devices {:?}", is_ipv6 ? 6 : 4, names));
   context_.reset(context);
 
   const ucp_mem_map_params_t memory{.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
@@ -77,7 +85,8 @@ Worker::~Worker() {
   }
 }
 
-uint16_t Worker::listen(const SocketAddress& address) {
+uint16_t Worker::listen(const SocketAddress& given) {
+  const SocketAddress address = given.listed();
   const ucp_listener_params_t params{
       .field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
       .sockaddr = {address.get(), address.size()},
@@ -111,7 +120,9 @@ void Worker::receive(unsigned message, Receiver receiver) {
   check(ucp_worker_set_am_recv_handler(worker_.get(), &params), "receive messages");
 }
 
-uint64_t Worker::connect(const SocketAddress& address) {
+uint64_t Worker::connect(const SocketAddress& given) {
+  if (given.is_ipv6() != is_ipv6_) return ++last_channel_;
+  const SocketAddress address = given.listed();
   return add_channel({.field_mask = UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_SOCK_ADDR,
                       .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER,
                       .sockaddr = {address.get(), address.size()}});
@@ -176,7 +187,7 @@ bool Worker::progress() {
   const bool active = ucp_worker_progress(worker_.get()) != 0 || !failed_.empty() || !arrivals_.empty();
   for (const uint64_t channel : std::exchange(failed_, {})) close(channel);
   for (ucp_conn_request_h request : std::exchange(arrivals_, {})) {
-    if (channels_.size() < kChannelsMax) {
+    if (channels_.size() < kChannelsMax && !is_mapped_ipv4(request)) {
       add_channel({.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = request});
     } else {
       ucp_listener_reject(listener_.get(), request);

@@ -19,17 +19,18 @@ class Worker {
   using Receiver = std::function<void(std::string_view header, std::string_view data, ucp_ep_h from)>;
 
   // Sets variables of the environment, so no other thread may be reading that.
-  Worker(std::span<char> arena, const std::vector<std::string>& devices);
+  // It speaks IPv4 or IPv6, never both: UCX 1.13 corrupts its heap when a connection and a device differ in that.
+  Worker(std::span<char> arena, const std::vector<std::string>& devices, bool is_ipv6);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker();
 
   // Accepts connections on a free port of that address, and returns the port.
-  uint16_t listen(const SocketAddress& address);
+  uint16_t listen(const SocketAddress& given);
   void receive(unsigned message, Receiver receiver);
 
   // A channel is an endpoint's number, which is never used again. connect() does not wait.
-  uint64_t connect(const SocketAddress& address);
+  uint64_t connect(const SocketAddress& given);
   // Forces it shut. A channel that fails closes by itself.
   void close(uint64_t channel);
   [[nodiscard]] bool is_open(uint64_t channel) const { return channels_.contains(channel); }
@@ -60,6 +61,7 @@ class Worker {
   uint64_t add_channel(ucp_ep_params_t params);
   void post(uint64_t channel, unsigned message, std::string_view header, std::string_view borrowed, std::string owned);
 
+  bool is_ipv6_;
   std::unique_ptr<ucp_context, decltype(&ucp_cleanup)> context_{nullptr, ucp_cleanup};
   std::unique_ptr<ucp_mem, std::function<void(ucp_mem_h)>> registration_;
   std::map<unsigned, Receiver> receivers_;
