@@ -36,7 +36,7 @@ Paths::Paths(const std::string& directory)
       lock(dir / "lock"),
       socket(dir / "control.sock") {
   if (socket.native().size() >= sizeof sockaddr_un::sun_path) {
-    throw Error(KVS_LIMIT,
+    throw Error(KVS_INVALID,
                 "the socket path {:?} is longer than the {} bytes that Linux allows; use a shorter directory",
                 socket.native(), sizeof sockaddr_un::sun_path - 1);
   }

@@ -5,6 +5,8 @@
 #include <CLI/CLI.hpp>
 #include <boost/algorithm/string.hpp>
 #include <charconv>
+#include <fstream>
+#include <sstream>
 
 #include "base/bytes.h"
 #include "base/size.h"
@@ -33,37 +35,75 @@ struct Texts {
 
 const std::vector<std::string> kLevels{"debug", "info", "warning", "error"};  // NOLINT(cert-err58-cpp)
 
+// An empty value is usually a shell variable that was never set, and must not select the default directory.
+std::string refuse_empty(const std::string& text) { return text.empty() ? "the value is empty" : ""; }
+
+// CLI::Range would let "nan" pass.
+CLI::Validator seconds_from(double least, double most) {
+  const auto check = [=](const std::string& text) {
+    double seconds = 0;
+    const bool fits = CLI::detail::lexical_cast(text, seconds) && seconds >= least && seconds <= most;
+    return fits ? "" : fmt::format("takes seconds from {} to {}, not {}", least, most, text);
+  };
+  return {check, ""};
+}
+
+// CLI11 would read "010" as 8.
+std::string read_object_count(const std::string& text) {
+  uint64_t count = 0;
+  if (*std::from_chars(text.data(), text.data() + text.size(), count).ptr != '\0' || count == 0 ||
+      count > kObjectsMax) {
+    throw CLI::ValidationError(fmt::format("takes a whole number from 1 to {}, not {}", kObjectsMax, text));
+  }
+  return std::to_string(count);
+}
+
 void add_options(CLI::App& app, Config& config, Texts& texts) {
   const auto option = [&](const std::string& name, auto& value, const char* type, const std::string& help) {
-    return app.add_option(name, value, help)->option_text(type);
+    return app.add_option(name, value, help)->option_text(type)->check(refuse_empty);
   };
   option("--dir", config.dir, "DIR", "Holds the arena and the request socket (default: /dev/shm/kvside)");
   option("--size", texts.size, "SIZE", "Payload bytes of the arena: 4096, 64KiB, 8GiB, 8g");
   option("--max-objects", config.max_objects, "N", "Evict past this many (default: SIZE / 4KiB, up to 4194304)")
-      ->check(CLI::Range(1U, kObjectsMax));
+      ->transform(read_object_count);
   option("--listen", texts.listen, "HOST:PORT", "Serve peers here; port 0 picks a free one");
   option("--peer", texts.peers, "HOST:PORT", "Pull misses from this sidecar; may repeat")->delimiter(',');
   option("--devices", config.devices, "NAME,...", "Interfaces for UCX (default: that of --listen)")->delimiter(',');
   option("--peer-timeout", texts.peer_timeout, "SECONDS", "A peer this slow counts as silent (default: 1)")
-      ->check(CLI::Range(0.01, 20.0));
+      ->check(seconds_from(0.01, 20));
   option("--eviction", texts.eviction, "POLICY", "learned (default) or lru")
       ->transform(CLI::IsMember({"learned", "lru"}, CLI::ignore_case));
   app.add_flag("--huge-pages", config.transparent_huge_pages, "Ask for transparent huge pages for the arena");
   option("--hugetlbfs", config.hugetlbfs, "DIR", "Keep a new arena on this hugetlbfs mount");
   option("--numa-nodes", config.numa_nodes, "NODES", "Spread new arena pages over these nodes: 0, 0-1, all");
   option("--lock-wait", texts.lock_wait, "SECONDS", "How long a dying predecessor may take (default: 5)")
-      ->check(CLI::Range(0.0, 86400.0));
+      ->check(seconds_from(0, 86400));
   option("--log-level", texts.log_level, "LEVEL", "debug, info (default), warning or error")
       ->transform(CLI::IsMember(kLevels, CLI::ignore_case));
   app.add_flag("--wipe", config.wipe, "Discard what DIR holds, and start empty");
   app.add_flag("--free", config.free, "Discard what DIR holds, give its memory back, and exit");
   option("--config", texts.file, "FILE", "A TOML file of further settings")->check(CLI::ExistingFile);
-  for (CLI::Option* flag : app.get_options()) {
-    if (flag == app.get_help_ptr()) continue;
-    flag->envname("KVSIDE_" + boost::to_upper_copy(boost::replace_all_copy(flag->get_lnames().front(), "-", "_")));
-  }
   app.set_version_flag("--version", "kvsided " KVSIDE_VERSION);
   app.footer(kFooter);
+}
+
+bool is_setting(const CLI::App& app, const CLI::Option* option) {
+  return option != nullptr && option != app.get_help_ptr() && option != app.get_version_ptr();
+}
+
+// CLI11's own envname() does not name the variable in an error, and from version 2.4 on ignores a bad value.
+void read_variables(CLI::App& app) {
+  for (CLI::Option* option : app.get_options()) {
+    const std::string name =
+        "KVSIDE_" + boost::to_upper_copy(boost::replace_all_copy(option->get_lnames()[0], "-", "_"));
+    const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe)
+    if (!is_setting(app, option) || option->count() != 0 || value == nullptr || *value == '\0') continue;
+    try {
+      option->add_result(value)->run_callback();
+    } catch (const CLI::Error& error) {
+      throw Error(KVS_INVALID, "{}: {}", name, printable(error.what()));
+    }
+  }
 }
 
 void add_value(CLI::Option& option, const toml::node& node) {
@@ -83,9 +123,12 @@ void add_value(CLI::Option& option, const toml::node& node) {
 }
 
 void read_file(CLI::App& app, const std::string& path) {
+  // toml::parse_file() seeks, so it cannot read a pipe.
+  const std::ifstream file(path, std::ios::binary);
+  if (!file) throw Error(KVS_INVALID, "cannot read {:?}: {}", path, std::generic_category().message(errno));
   toml::table table;
   try {
-    table = toml::parse_file(path);
+    table = toml::parse((std::ostringstream() << file.rdbuf()).str());
   } catch (const toml::parse_error& error) {
     throw Error(KVS_INVALID, "{:?}, line {}: {}", path, error.source().begin.line, printable(error.description()));
   }
@@ -94,7 +137,7 @@ void read_file(CLI::App& app, const std::string& path) {
     const std::string name = boost::to_lower_copy(boost::replace_all_copy(std::string(key.str()), "_", "-"));
     try {
       CLI::Option* option = app.get_option_no_throw("--" + name);
-      if (option == nullptr || option->get_envname().empty() || name == "config") {
+      if (!is_setting(app, option) || name == "config") {
         throw CLI::ValidationError(std::string(key.str()), "no such setting; see kvsided --help");
       }
       if (!seen.insert(name).second) throw CLI::ValidationError(name, "set twice");
@@ -132,9 +175,10 @@ void finish(Config& config, const Texts& texts) {
     throw Error(KVS_INVALID, "{} peers are past the limit of {} links", texts.peers.size(), kLinksMax);
   }
   for (const std::string& peer : texts.peers) {
-    config.peers.push_back(Address::parse(peer));
+    config.peers.push_back(Address::parse(boost::trim_copy(peer)));
     if (config.peers.back().port == 0) throw Error(KVS_INVALID, "--peer {:?} needs a port other than 0", peer);
   }
+  for (std::string& device : config.devices) boost::trim(device);
   if (!config.listen && !config.peers.empty()) throw Error(KVS_INVALID, "--peer needs --listen HOST:PORT");
 }
 
@@ -172,6 +216,7 @@ std::optional<Config> read_config(int argc, const char* const* argv) {
   } catch (const CLI::Error& error) {
     throw Error(KVS_INVALID, "{}; see kvsided --help", printable(error.what()));
   }
+  read_variables(app);
   if (!texts.file.empty()) read_file(app, texts.file);
   finish(config, texts);
   return config;

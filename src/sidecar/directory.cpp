@@ -10,6 +10,9 @@
 #include "base/parallel.h"
 #include "base/size.h"
 
+// Replaces libnuma's own, which would add a line to our error.
+void numa_warn(int /*number*/, char* /*format*/, ...) {}  // NOLINT(cert-dcl50-cpp)
+
 namespace kvside {
 namespace {
 
@@ -38,16 +41,38 @@ void inherit_permissions(const fs::path& dir) {
 
 Directory::Directory(const Config& config, std::function<void()> check_stop)
     : config_(config), check_stop_(std::move(check_stop)), paths_(config.dir) {
-  fs::create_directories(paths_.dir);
-  inherit_permissions(paths_.dir);
-  lock_ = open_file(paths_.lock, O_RDWR | O_CREAT);
-  for (const Time deadline = Clock::now() + config.lock_wait; !try_lock_byte(lock_, kSidecarByte);) {
+  // A start replaces these files, and a sidecar makes its lock before any of them.
+  for (const fs::path& path : {paths_.arena, paths_.index}) {
+    if (fs::exists(path) && !fs::exists(paths_.lock) && !fs::exists(paths_.records)) {
+      throw Error(KVS_INVALID, "{:?} is not kvsided's; move it, or choose another --dir", path.native());
+    }
+  }
+  for (const Time deadline = Clock::now() + config.lock_wait; !try_lock();) {
     check_stop_();
     if (Clock::now() >= deadline) {
       throw Error(KVS_EXISTS, "another kvsided is using {:?}; stop it, or choose another --dir", paths_.dir.native());
     }
     std::this_thread::sleep_for(Millis(2));
   }
+}
+
+Directory::~Directory() {
+  std::error_code ignored;
+  if (!made_lock_ || fs::exists(paths_.records, ignored)) return;
+  fs::remove(paths_.lock, ignored);
+  if (made_dir_) fs::remove(paths_.dir, ignored);
+}
+
+// Opens the file anew each time, since a predecessor that failed to start may have removed it.
+bool Directory::try_lock() {
+  std::error_code error;
+  made_dir_ = fs::create_directories(paths_.dir, error);
+  if (error) throw Error(KVS_INVALID, "cannot make the directory {:?}: {}", paths_.dir.native(), error.message());
+  inherit_permissions(paths_.dir);
+  made_lock_ = !fs::exists(paths_.lock);
+  lock_ = open_file(paths_.lock, O_RDWR | O_CREAT);
+  struct stat status {};
+  return try_lock_byte(lock_, kSidecarByte) && fstat(lock_.get(), &status) == 0 && status.st_nlink != 0;
 }
 
 bool Directory::open() {

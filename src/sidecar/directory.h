@@ -18,6 +18,10 @@ class Directory {
  public:
   // Takes the sidecar's lock. `check_stop` is called during long work, and may throw.
   Directory(const Config& config, std::function<void()> check_stop);
+  Directory(const Directory&) = delete;
+  Directory& operator=(const Directory&) = delete;
+  // If no cache came of it, takes back the lock file and the directory that it made.
+  ~Directory();
 
   // Returns whether the cache is new. A new one that cannot be made leaves nothing behind.
   bool open();
@@ -33,6 +37,7 @@ class Directory {
   Index& index() { return *index_; }
 
  private:
+  bool try_lock();
   void create();
   void adopt();
   void grow_arena(const Fd& file, uint64_t filled);
@@ -42,6 +47,7 @@ class Directory {
   const Config& config_;
   std::function<void()> check_stop_;
   Paths paths_;
+  bool made_dir_ = false, made_lock_ = false;
   Fd lock_;
   Mapping arena_;
   std::unique_ptr<Records> records_;

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 
+#include <boost/algorithm/string/replace.hpp>
 #include <csignal>
 
 #include "base/size.h"
@@ -48,6 +49,16 @@ void raise_file_limit() {
   }
 }
 
+// One word for a shell, on one line. In double quotes, a "$" could turn the path into that of another cache.
+std::string shell_word(const std::string& text) {
+  if (printable(text) == text) return "'" + boost::replace_all_copy(text, "'", R"('\'')") + "'";
+  std::string word = "$'";
+  for (const unsigned char c : text) {
+    word += std::isalnum(c) != 0 || c == '/' ? std::string(1, static_cast<char>(c)) : fmt::format("\\x{:02x}", c);
+  }
+  return word + "'";
+}
+
 void serve(const Config& config, const std::optional<Peers::Place>& place, Directory& directory,
            const StopSignals& stop) {
   Records& records = directory.records();
@@ -73,8 +84,8 @@ void serve(const Config& config, const std::optional<Peers::Place>& place, Direc
 
   while (!stopping) reactor.turn(service.tick(Clock::now()));
   log(Level::kInfo,
-      "stopped; the cache still holds {} of memory for the next start. To free it: kvsided --dir {:?} --free",
-      format_size(config.size), directory.paths().dir.native());
+      "stopped; the cache still holds {} of memory for the next start. To free it: kvsided --dir {} --free",
+      format_size(config.size), shell_word(directory.paths().dir));
 }
 
 void run(const Config& config) {

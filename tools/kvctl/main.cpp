@@ -97,9 +97,16 @@ std::string parse_dir(const std::string& flag, const std::string& text) {
   return text;
 }
 
-CLI::Option* add_value(CLI::App& app, const std::string& flag, const std::string& type, const std::string& help,
-                       const std::function<void(const std::string&)>& take) {
-  return app.add_option(flag, help)->type_name(type)->each(take);
+// CLI11 takes the word "++" for the end of a command. No real argument holds a NUL, so one can hide it.
+std::string mask(const std::string& word) { return word == "++" ? word + '\0' : word; }
+std::string unmask(const std::string& word) { return word.substr(0, word.find('\0')); }
+
+// An option may be given again, as after an alias, and is taken each time.
+void add_value(CLI::App& app, const std::string& flag, const std::string& type, const std::string& help,
+               const std::function<void(const std::string&)>& take) {
+  app.add_option(flag, help)->type_name(type)->take_all()->each([take](const std::string& word) {
+    take(unmask(word));
+  });
 }
 
 void add_global_options(CLI::App& app, Arguments& arguments) {
@@ -133,8 +140,7 @@ void add_replay_options(CLI::App& app, Arguments& arguments) {
     }
   });
   add_value(app, "--node", "DIR", "A sidecar; with n of them, request i goes to node i mod n (default: --dir)",
-            [&](const std::string& text) { arguments.nodes.push_back(parse_dir("--node", text)); })
-      ->take_all();
+            [&](const std::string& text) { arguments.nodes.push_back(parse_dir("--node", text)); });
   auto* curve = app.add_flag("--curve", arguments.curve, "Simulate the hit ratio at each capacity, with no sidecar");
   app.add_option("--plot", arguments.plot, "Draw the curve too")->type_name("FILE.svg")->needs(curve);
 }
@@ -205,28 +211,31 @@ void occupy_closed_streams() {
 
 int run(const std::vector<std::string>& words) {
   occupy_closed_streams();
+  std::ios::sync_with_stdio(false);  // Else std::cin reports a failed read as the end of the input.
   Arguments arguments;
   if (isatty(STDOUT_FILENO) == 1) arguments.style = Style::kTerminal;
   CLI::App app("Stores, reads and inspects the KV cache of a kvside sidecar.", "kvctl");
   describe(app, arguments);
 
   const auto dashes = std::ranges::find(words, "--");
+  std::vector<std::string> reversed;
+  std::transform(std::make_reverse_iterator(dashes), words.rend(), std::back_inserter(reversed), mask);
   try {
-    app.parse(std::vector<std::string>(std::make_reverse_iterator(dashes), words.rend()));
+    app.parse(reversed);
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
     throw Error(KVS_INVALID, "{}; see kvctl --help", error.what());
   }
   if (const auto unknown = app.remaining(); !unknown.empty()) {
-    throw Error(KVS_INVALID, "'{}' is no command or option; see kvctl --help", unknown[0]);
+    throw Error(KVS_INVALID, "'{}' is no command or option; see kvctl --help", unmask(unknown[0]));
   }
   if (app.get_subcommands().empty()) throw Error(KVS_INVALID, "no command given; see kvctl --help");
 
   const CLI::App& subcommand = *app.get_subcommands()[0];
   const Command& command = find_command(subcommand.get_name());
   arguments.command = command.name;
-  arguments.operands = subcommand.remaining();
+  std::ranges::transform(subcommand.remaining(), std::back_inserter(arguments.operands), unmask);
   take_operands(command, {dashes == words.end() ? dashes : dashes + 1, words.end()}, arguments);
   return command.run(arguments);
 }

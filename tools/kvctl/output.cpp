@@ -7,6 +7,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "base/bytes.h"
 #include "base/size.h"
 
 namespace kvctl {
@@ -43,8 +44,10 @@ Cells to_cells(Style style, const Record& record) {
   return cells;
 }
 
+// At a terminal, a duration brings its own unit.
+std::string label(const std::string& name) { return name.substr(0, name.size() - (name.ends_with("_ms") ? 3 : 0)); }
+
 std::string heading(std::string name) {
-  if (name.ends_with("_ms")) name.resize(name.size() - 3);
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
   return name;
 }
@@ -52,7 +55,7 @@ std::string heading(std::string name) {
 void print_aligned(size_t rows, const std::function<Record(size_t)>& make_row) {
   const Record first = make_row(0);
   Cells headings;
-  for (const Field& field : first) headings.push_back(heading(field.name));
+  for (const Field& field : first) headings.push_back(heading(label(field.name)));
 
   std::vector<size_t> widths(first.size());
   const auto measure = [&](const Cells& cells) {
@@ -83,8 +86,9 @@ void print_record(Style style, const Record& record) {
   size_t width = 0;
   for (const Field& field : record) width = std::max(width, field.name.size());
   for (const Field& field : record) {
-    const std::string gap = style == Style::kTerminal ? std::string(width + 2 - field.name.size(), ' ') : "\t";
-    std::cout << field.name << gap << to_text(style, field) << '\n';
+    const std::string start =
+        style == Style::kTerminal ? fmt::format("{:<{}}  ", label(field.name), width) : field.name + '\t';
+    std::cout << start << to_text(style, field) << '\n';
   }
 }
 
@@ -111,13 +115,11 @@ void confirm(Style style, const Record& record, std::string_view sentence) {
 
 void print_error(std::string_view message) {
   std::string line = "kvctl: ";
-  unsigned char previous = 0;
-  for (const unsigned char c : message) {
-    // Terminals also obey U+0080 to U+009F, which UTF-8 writes as C2 80 to C2 9F.
-    const bool control = c < 0x20 || c == 0x7F || (previous == 0xC2 && c >= 0x80 && c < 0xA0);
-    if (control && c >= 0x80) line.pop_back();
-    line += control ? fmt::format("\\x{:02x}", c) : std::string(1, static_cast<char>(c));
-    previous = c;
+  // The library's messages have their quotes and escapes already, so those two characters pass as they are.
+  while (!message.empty()) {
+    const size_t plain = std::min(message.find_first_of(R"("\)"), message.size());
+    line.append(kvside::printable(message.substr(0, plain))).append(message.substr(plain, 1));
+    message.remove_prefix(std::min(plain + 1, message.size()));
   }
   std::cerr << line + '\n';
 }

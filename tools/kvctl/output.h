@@ -28,7 +28,7 @@ void print_table(Style style, std::string_view name, size_t rows, const std::fun
 // Says that a change was made: the record as JSON, the sentence at a terminal, and nothing into a pipe.
 void confirm(Style style, const Record& record, std::string_view sentence);
 
-// One line on standard error, with control characters escaped.
+// One line on standard error, with control characters and bytes that are not UTF-8 escaped.
 void print_error(std::string_view message);
 
 // Such as "1 object" and "2 objects".

@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "base/error.h"
+#include "base/size.h"
 #include "blocks.h"
 #include "commands.h"
 #include "keys.h"
@@ -104,6 +105,12 @@ std::vector<Connection> connect_nodes(const Arguments& arguments) {
     nodes.emplace_back(endpoint);
   }
   if (nodes.empty()) nodes.emplace_back(endpoint);
+  for (const Connection& node : nodes) {
+    if (const uint64_t capacity = capacity_bytes(node); arguments.block_bytes > capacity) {
+      throw kvside::Error(KVS_NO_ROOM, "no room: a block of {} is larger than a whole arena of {}; lower --block-size",
+                          kvside::format_size(arguments.block_bytes), kvside::format_size(capacity));
+    }
+  }
   return nodes;
 }
 
