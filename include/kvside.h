@@ -6,6 +6,7 @@
  *    must run alone.
  *  - A call that asks the sidecar waits at most the client's timeout, also while the sidecar restarts, and then
  *    returns KVS_TIMEOUT. A call that failed leaves nothing held, and the client stays usable.
+ *  - Leases and reservations, and their pointers, outlive a restart of the sidecar. A client has up to 65,536.
  *  - Arguments are borrowed only for the length of the call.
  *  - A struct that begins with struct_size grows only at its end. Zero it, and set struct_size to its sizeof.
  *  - The child of a fork() inherits no lease and no pointer into the arena. Its old clients return KVS_FORKED,
@@ -36,7 +37,7 @@ typedef enum kvs_status {
   KVS_RUNNING = 1,          /* The lock is still pulling from a peer. */
   KVS_EXISTS = 2,           /* The key is already stored, and keeps its bytes. */
   KVS_NOT_FOUND = 3,        /* No such lease or reservation. A key that misses is not an error. */
-  KVS_NO_ROOM = 4,          /* What could make room is held. */
+  KVS_NO_ROOM = 4,          /* The arena is too small, or what could make room is held. */
   KVS_TIMEOUT = 5,          /* No answer before the deadline. */
   KVS_INVALID = 6,          /* A wrong argument or a malformed message. */
   KVS_LIMIT = 7,            /* Past a stated limit. */
@@ -92,7 +93,8 @@ KVS_API kvs_status kvs_ping(kvs_client* client);
 
 /* Opens the namespace name, which says what the bytes mean: weights, shard, adapter, tenant. layout describes
  * their form, such as "bf16 layers=32 block=256". The first layout given stays until the namespace is flushed,
- * and any other is KVS_LAYOUT_MISMATCH. NULL or "" matches any layout and sets none. */
+ * and any other is KVS_LAYOUT_MISMATCH, here and in later calls. NULL or "" matches any layout and sets none.
+ * A sidecar has room for 4,095 namespaces, and at that limit forgets those that are empty. */
 KVS_API kvs_status kvs_open_namespace(kvs_client* client, const char* name, const char* layout, kvs_namespace** out);
 /* Frees the handle, before or after its client is closed. Objects and leases stay. NULL is allowed. */
 KVS_API void kvs_close_namespace(kvs_namespace* space);
@@ -125,13 +127,14 @@ typedef struct kvs_slot {
 } kvs_slot;
 
 /* Reserves sizes[i] bytes for each key that is not stored yet, and fills slots[i]. It evicts, but never waits for
- * room: when room runs out, the remaining keys get KVS_NO_ROOM. If that leaves nothing to write, the call itself
- * returns KVS_NO_ROOM. After KVS_OK, write inside the slots and end with kvs_commit() or kvs_abort(). */
+ * room: once a key finds none, so do the new keys after it. If that leaves nothing to write, the call itself
+ * returns KVS_NO_ROOM. After KVS_OK, write inside the slots and end with kvs_commit() or kvs_abort(), even if every
+ * key exists. */
 KVS_API kvs_status kvs_reserve(kvs_client* client, const kvs_batch* batch, const size_t* sizes, kvs_slot* slots,
                                kvs_id* reservation);
 /* Checksums the slots and makes them objects. statuses is NULL or has one entry a key: as in the slot, or
- * KVS_EXISTS where another writer came first. The reservation ends whatever the result; after KVS_TIMEOUT each key
- * is stored whole or not at all. */
+ * KVS_EXISTS where another writer came first. The reservation and its pointers end whatever the result. After
+ * KVS_STALE nothing is stored, and after KVS_TIMEOUT each key is stored whole or not at all. */
 KVS_API kvs_status kvs_commit(kvs_client* client, kvs_id reservation, kvs_status* statuses);
 /* Gives the space back. The reservation ends whatever the result. */
 KVS_API kvs_status kvs_abort(kvs_client* client, kvs_id reservation);
@@ -157,8 +160,9 @@ typedef struct kvs_query {
   uint64_t timeout_ms; /* How long a lock may spend on peers. 0 selects the client's timeout. */
 } kvs_query;
 
-/* Counts the keys that hit on this node. found is NULL, or gets 1 or 0 for each object. It is a hint: it locks
- * nothing and moves no counter. It reads shared memory, and asks the sidecar only when that is not possible. */
+/* Counts the leading keys that hit on this node, or with KVS_QUERY_EACH all that do. found is NULL, or gets 1 for
+ * each object that a local lock would take, and 0 for the rest. It is a hint: it locks nothing and moves no counter.
+ * It reads shared memory, and asks the sidecar only when that is not possible, as once after a restart or a flush. */
 KVS_API kvs_status kvs_lookup(kvs_client* client, const kvs_query* query, size_t* hits, uint8_t* found);
 
 /* Locks what this node holds, and starts to pull the rest from peers. Returns after one round trip. After KVS_OK,
@@ -194,7 +198,7 @@ typedef struct kvs_lock_result {
 KVS_API kvs_status kvs_result(kvs_client* client, kvs_id lease, size_t at_least, uint32_t wait_ms,
                               kvs_lock_result* result);
 /* A descriptor for an event loop, owned by the client; do not read it. It is readable for as long as some lease
- * has news that kvs_result() has not reported. */
+ * has news that kvs_result() has not reported: more final keys, or the end of its task. */
 KVS_API kvs_status kvs_event_fd(kvs_client* client, int* fd);
 /* Writes up to capacity of the leases that have such news, and their number to *count. */
 KVS_API kvs_status kvs_changed(kvs_client* client, kvs_id* leases, size_t capacity, size_t* count);
@@ -205,7 +209,7 @@ KVS_API kvs_status kvs_unlock(kvs_client* client, kvs_id lease);
 /* The same without a round trip: the sidecar learns of it with the client's next call, or within milliseconds. */
 KVS_API kvs_status kvs_unlock_async(kvs_client* client, kvs_id lease);
 /* Releases the keys at these indices of the query, in all its namespaces; their entries become misses. Each must be
- * final. The lease itself stays. */
+ * final. The lease itself stays, with its counts. After KVS_TIMEOUT the keys may stay held until it ends. */
 KVS_API kvs_status kvs_unlock_keys(kvs_client* client, kvs_id lease, const size_t* indices, size_t count);
 
 /* Names a lease to other clients of the same sidecar. Send it to them by any means. */
@@ -221,7 +225,8 @@ KVS_API kvs_status kvs_join(kvs_client* client, kvs_lease_token token, kvs_id* l
 
 /* ---- Housekeeping, on this node only ---- */
 
-/* Removes the keys; those who hold them keep the bytes until they unlock. removed may be NULL. */
+/* Removes the keys; those who hold them keep the bytes until they unlock. removed may be NULL. Here and in
+ * kvs_flush() it can count too few if the sidecar restarts during the call. */
 KVS_API kvs_status kvs_remove(kvs_client* client, kvs_namespace* space, const kvs_bytes* keys, size_t key_count,
                               size_t* removed);
 /* Removes every object of the namespace, those being written or pulled too, and forgets its layout. removed may be

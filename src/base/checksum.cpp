@@ -3,7 +3,7 @@
 #include <isa-l/crc.h>
 
 #include <algorithm>
-#include <atomic>
+#include <array>
 #include <cstring>
 
 #if defined(__x86_64__)
@@ -18,9 +18,6 @@ constexpr size_t kLine = 64;
 constexpr size_t kSlice = size_t{16} << 10U;
 // Below this, the fence after streaming stores costs more than they save.
 constexpr size_t kStreamFrom = size_t{4} << 10U;
-
-// Each of these copies whole lines, to an aligned place.
-using LineCopy = void (*)(char* to, const char* from, size_t size);
 
 void copy_portable(char* to, const char* from, size_t size) { std::memcpy(to, from, size); }
 
@@ -39,16 +36,20 @@ __attribute__((target("avx2"))) void copy_avx2(char* to, const char* from, size_
   }
 }
 
-LineCopy best_copy() {
-  if (__builtin_cpu_supports("avx512f")) return copy_avx512;
-  return __builtin_cpu_supports("avx2") ? copy_avx2 : copy_portable;
+std::span<const LineCopy> runnable_copies() {
+  static constexpr std::array<LineCopy, 3> kCopies{copy_avx512, copy_avx2, copy_portable};
+  if (__builtin_cpu_supports("avx512f")) return kCopies;
+  return std::span(kCopies).last(__builtin_cpu_supports("avx2") ? 2 : 1);
 }
 
 // Streaming stores are not ordered with the store that announces them.
 void finish_stores() { _mm_sfence(); }
 // NOLINTEND(portability-simd-intrinsics)
 #else
-LineCopy best_copy() { return copy_portable; }
+std::span<const LineCopy> runnable_copies() {
+  static constexpr std::array<LineCopy, 1> kCopies{copy_portable};
+  return kCopies;
+}
 void finish_stores() {}
 #endif
 
@@ -64,8 +65,12 @@ uint32_t checksum(const void* data, size_t size, uint32_t before) {
   return ~state;
 }
 
-uint32_t copy_and_checksum(void* to, const void* from, size_t size, uint32_t before) {
-  static const LineCopy copy_lines = best_copy();
+std::span<const LineCopy> line_copies() {
+  static const std::span<const LineCopy> copies = runnable_copies();
+  return copies;
+}
+
+uint32_t copy_and_checksum(void* to, const void* from, size_t size, uint32_t before, LineCopy copy_lines) {
   size_t done = 0;
   const auto step = [&](LineCopy copy, size_t bytes) {
     if (bytes == 0) return;

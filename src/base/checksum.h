@@ -3,12 +3,19 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace kvside {
 
 uint32_t checksum(const void* data, size_t size, uint32_t before = 0);
 
+// Copies whole cache lines, to an aligned place.
+using LineCopy = void (*)(char* to, const char* from, size_t size);
+// The ways to do that which this CPU can run, the fastest first.
+std::span<const LineCopy> line_copies();
+
 // Large copies bypass the cache: they are next read by another process or a GPU.
-uint32_t copy_and_checksum(void* to, const void* from, size_t size, uint32_t before = 0);
+uint32_t copy_and_checksum(void* to, const void* from, size_t size, uint32_t before = 0,
+                           LineCopy copy_lines = line_copies().front());
 
 }  // namespace kvside

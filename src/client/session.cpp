@@ -31,11 +31,12 @@ Session::Session(const std::string& directory, const kvs_options& options)
                 .substr(0, sizeof SessionRecord::name)),
       prefault_all_((options.flags & KVS_CONNECT_PREFAULT) != 0),
       context_(1, kSocketsMax) {
-  // The lock file may not exist before a sidecar answers.
+  // The lock file may not exist before a sidecar answers, and its other files mean nothing before a hello.
   const Time deadline = Clock::now() + timeout_;
   Request ping{.verb = "ping"};
-  ask(ping, deadline).check();
+  exchange(ping, deadline);
   attach(deadline);
+  ask(ping, deadline).check();
 }
 
 Request Session::hello() const {

@@ -1,6 +1,7 @@
 #include "client/view.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 namespace kvside {
 namespace {
@@ -8,6 +9,7 @@ namespace {
 constexpr uint64_t kPieceBytes = uint64_t{1} << 20U;
 // On a read fault the kernel maps this much anyway.
 constexpr uint64_t kPrefaultReadsFrom = uint64_t{64} << 10U;
+constexpr Millis kRemovalCheckInterval{100};
 
 // Empty if the file is gone, which it is while a sidecar replaces it.
 Fd open_if_present(const std::filesystem::path& path, int flags) {
@@ -62,11 +64,12 @@ std::shared_ptr<const View> View::open(const Paths& paths, const Reply& reply, c
                                        bool prefault_all) {
   // A wipe removes the records first, so records with the right id vouch for an arena that was opened before them.
   const Fd arena_file = open_if_present(paths.arena, O_RDWR);
-  const Fd records_file = open_if_present(paths.records, O_RDONLY);
+  Fd records_file = open_if_present(paths.records, O_RDONLY);
   if (!arena_file || !records_file || file_size(records_file) < kObjectsOffset) return nullptr;
   auto view = std::make_shared<View>();
   view->incarnation = reply.incarnation;
   view->records_ = Mapping(records_file, Access::kRead);
+  view->records_file_ = std::move(records_file);
   const RecordsHeader& header = *view->records_.at<RecordsHeader>(0);
   if (header.arena_id != reply.arena_id) return nullptr;
 
@@ -97,8 +100,17 @@ bool View::is_current(std::span<const NamespaceId> spaces) const {
   });
 }
 
+// Nobody marks the records of a directory that was removed by hand. Asking the kernel costs too much for each lookup.
+bool View::was_removed() const {
+  const Time now = Clock::now();
+  if (now < known_to_exist_until_.load(std::memory_order_relaxed)) return false;
+  if (struct stat about{}; fstat(records_file_.get(), &about) != 0 || about.st_nlink == 0) return true;
+  known_to_exist_until_.store(now + kRemovalCheckInterval, std::memory_order_relaxed);
+  return false;
+}
+
 std::optional<size_t> View::lookup(std::span<const NamespaceId> spaces, Keys keys, bool each, uint8_t* found) const {
-  if (!is_current(spaces)) return std::nullopt;
+  if (!is_current(spaces) || was_removed()) return std::nullopt;
   size_t hits = 0;
   for (size_t first = 0; first < keys.size() && (each || hits == first); first += IndexReader::kGroup) {
     const Keys group = keys.subspan(first, std::min(IndexReader::kGroup, keys.size() - first));

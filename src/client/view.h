@@ -60,7 +60,10 @@ class View {
 
  private:
   [[nodiscard]] bool is_current(std::span<const NamespaceId> spaces) const;
+  [[nodiscard]] bool was_removed() const;
 
+  Fd records_file_;
+  mutable std::atomic<Time> known_to_exist_until_{};
   Mapping records_;
   std::optional<IndexReader> index_;
 };

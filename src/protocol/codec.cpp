@@ -37,6 +37,7 @@ auto fields_of(Request& request) {
                                {"peek", &request.peek},
                                {"timeout_ms", &request.timeout_ms},
                                {"parent", &request.parent},
+                               {"unchained", &request.unchained},
                                {"sizes", &request.sizes},
                                {"checksums", &request.checksums},
                                {"owner", &request.owner},

@@ -56,6 +56,7 @@ struct Request {
   uint64_t timeout_ms = 0;
 
   std::string_view parent;
+  bool unchained = false;
   std::vector<uint64_t> sizes;
   std::vector<uint64_t> checksums;
 

@@ -40,6 +40,12 @@ Allocator::Block Allocator::release(Slot slot) {
   return add_hole(offset, size, after(slot));
 }
 
+void Allocator::prefer(Block hole) {
+  const Node node = nodes_[hole];
+  remove_hole(hole);
+  add_hole(node.offset, node.size, node.after);
+}
+
 unsigned Allocator::class_of(uint64_t size) {
   const unsigned power = std::bit_width(size) - 1;
   return power << kSplitBits | ((size >> (power - kSplitBits)) & ((1U << kSplitBits) - 1));

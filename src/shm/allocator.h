@@ -26,6 +26,8 @@ class Allocator {
   [[nodiscard]] bool claim(Slot slot, uint64_t offset, uint64_t size);
   // Returns the hole that the extent is now part of.
   Block release(Slot slot);
+  // Of the holes in a size's own class, fits() looks at only one. This makes it that one.
+  void prefer(Block hole);
 
   [[nodiscard]] uint64_t free_bytes() const { return free_bytes_; }
 

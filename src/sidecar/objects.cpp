@@ -259,6 +259,7 @@ bool Objects::evict_run(Allocator::Block near, uint64_t bytes, uint32_t spared_c
     if (!allocator_.is_hole(block)) run.push_back(block);
   }
   for (const Slot slot : run) evict(slot);
+  if (run.empty()) allocator_.prefer(first);
   return allocator_.fits(bytes);
 }
 

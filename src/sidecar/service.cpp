@@ -215,7 +215,7 @@ void Service::reserve(const Request& request, const Caller& caller) {
   const HoldId id = new_hold(request);
   if (request.namespaces.size() != 1) throw Error(KVS_INVALID, "reserve takes one namespace");
   if (!request.parent.empty()) check_key(as_bytes(request.parent));
-  const Batch batch{open_spaces(request).front(), request.keys, request.sizes, request.parent, request.each};
+  const Batch batch{open_spaces(request).front(), request.keys, request.sizes, request.parent, request.unchained};
   const std::span<const Slot> slots = std::span(store_.reserve(id, batch, unix_ms()).entries).subspan(1);
   if (std::ranges::count(slots, kNoSlot) != 0) ++counters_.no_room;
   router_.send(caller, {.extents = pack_extents(store_.extents(slots))});

@@ -15,6 +15,27 @@ HoldRecord::Description describe(HoldId id, HoldKind kind, size_t ranks, bool un
           .unchained = static_cast<uint8_t>(unchained)};
 }
 
+// Pins the slots, and at its end unpins whichever they are by then.
+class Pins {
+ public:
+  Pins(Objects& objects, std::span<const Slot> slots) : objects_(objects), slots_(slots) {
+    for (const Slot slot : slots_) {
+      if (slot != kNoSlot) objects_.pin(slot);
+    }
+  }
+  Pins(const Pins&) = delete;
+  Pins& operator=(const Pins&) = delete;
+  ~Pins() {
+    for (const Slot slot : slots_) {
+      if (slot != kNoSlot) objects_.unpin(slot);
+    }
+  }
+
+ private:
+  Objects& objects_;
+  std::span<const Slot> slots_;
+};
+
 }  // namespace
 
 Store::Store(Records& records, Index& index, EvictionPolicy policy)
@@ -59,19 +80,19 @@ Hold& Store::reserve(HoldId id, const Batch& batch, uint64_t unix_ms) {
   if (batch.sizes.size() != batch.keys.size()) {
     throw Error(KVS_INVALID, "there are {} sizes for {} keys", batch.sizes.size(), batch.keys.size());
   }
-  // What is stored already is pinned first, so that making room for the rest cannot take it.
   std::vector<Slot> entries = find({.spaces = {&batch.space, 1}, .keys = batch.keys, .each = true});
   entries.insert(entries.begin(), batch.parent.empty() ? kNoSlot : find(batch.space, batch.parent));
-  Hold& hold = holds.add(describe(id, HoldKind::kReservation, 1, batch.unchained, unix_ms), std::move(entries));
+  // What is stored already is pinned first, so that making room for the rest cannot take it.
+  const Pins pins(objects, entries);
   for (size_t key = 0; key < batch.keys.size(); ++key) {
-    if (hold.entries[key + 1] != kNoSlot) continue;
-    const Slot parent = batch.unchained ? kNoSlot : hold.entries[key];
-    const Slot slot = objects.reserve(batch.space, as_view(batch.keys[key]), batch.sizes[key], parent);
+    Slot& slot = entries[key + 1];
+    if (slot != kNoSlot) continue;
+    slot = objects.reserve(batch.space, as_view(batch.keys[key]), batch.sizes[key],
+                           batch.unchained ? kNoSlot : entries[key]);
     if (slot == kNoSlot) break;
-    holds.set(hold, key + 1, slot);
-    objects.unpin(slot);
   }
-  return hold;
+  // The hold comes last, so that a repeat after a crash finds all of it or none.
+  return holds.add(describe(id, HoldKind::kReservation, 1, batch.unchained, unix_ms), entries);
 }
 
 std::vector<uint64_t> Store::commit(HoldId id, std::span<const uint64_t> checksums) {
