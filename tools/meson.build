@@ -1,2 +1,3 @@
 subdir('kvctl')
 subdir('rig')
+subdir('bench')

@@ -9,6 +9,15 @@ void check(kvs_status status) {
   if (status != KVS_OK) throw Error(status, "{}: {}", kvs_status_name(status), kvs_last_error());
 }
 
+kvs_status status_of(const std::function<void()>& call) {
+  try {
+    call();
+    return KVS_OK;
+  } catch (const Error& error) {
+    return error.status();
+  }
+}
+
 Words numbered(const std::string& prefix, size_t count, size_t first) {
   Words words;
   for (size_t i = 0; i < count; ++i) words.push_back(prefix + std::to_string(first + i));
@@ -104,6 +113,29 @@ Lease Client::lock(const Words& keys, uint32_t flags, uint64_t timeout_ms) const
 std::optional<std::string> Client::read(const std::string& key) const {
   const Lease lease = lock({key});
   return std::optional<std::string>(lease.bytes(0));
+}
+
+size_t Client::remove(const Words& keys) const {
+  size_t removed = 0;
+  check(kvs_remove(get(), space(), views(keys).data(), keys.size(), &removed));
+  return removed;
+}
+
+size_t Client::flush() const {
+  size_t removed = 0;
+  check(kvs_flush(get(), space(), &removed));
+  return removed;
+}
+
+Words Client::list() const {
+  Words keys;
+  const kvs_list_fn add = [](void* all, kvs_bytes key, size_t /*size*/, uint32_t /*checksum*/) {
+    static_cast<Words*>(all)->emplace_back(as_view(key));
+    return 0;
+  };
+  check(kvs_list(get(), space(), add, &keys));
+  std::ranges::sort(keys);
+  return keys;
 }
 
 std::string Client::report(const char* topic) const {

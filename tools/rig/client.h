@@ -10,6 +10,8 @@ namespace kvside::rig {
 
 // Throws, with the library's message, unless the status is KVS_OK.
 void check(kvs_status status);
+// The reverse: what the call throws, or KVS_OK.
+kvs_status status_of(const std::function<void()>& call);
 
 // "PREFIX0", "PREFIX1" and so on.
 Words numbered(const std::string& prefix, size_t count, size_t first = 0);
@@ -67,6 +69,12 @@ class Client {
   [[nodiscard]] size_t lookup(const Words& keys, uint32_t flags = 0) const;
   [[nodiscard]] Lease lock(const Words& keys, uint32_t flags = 0, uint64_t timeout_ms = 0) const;
   [[nodiscard]] std::optional<std::string> read(const std::string& key) const;
+
+  // These two return how many objects went.
+  size_t remove(const Words& keys) const;  // NOLINT(modernize-use-nodiscard)
+  size_t flush() const;                    // NOLINT(modernize-use-nodiscard)
+  // Sorted.
+  [[nodiscard]] Words list() const;
 
   [[nodiscard]] std::string report(const char* topic) const;
   [[nodiscard]] uint64_t stat(const std::string& name) const;

@@ -12,6 +12,10 @@ namespace {
 
 constexpr int kExitCannotRun = 127, kExitThrew = 99, kExitSignalBase = 128;
 
+std::string scratch_prefix = "/dev/shm/kvside-scratch.";  // NOLINT(cert-err58-cpp)
+
+int shell_status(int status) { return WIFSIGNALED(status) ? kExitSignalBase + WTERMSIG(status) : WEXITSTATUS(status); }
+
 // Unlike a pipe, it never makes the writer wait.
 Fd memory_file(std::string_view bytes) {
   Fd file(memfd_create("rig", MFD_CLOEXEC));
@@ -66,7 +70,7 @@ std::string program(const std::string& name) {
 }
 
 Scratch::Scratch() {
-  std::string pattern = "/dev/shm/kvside-scratch.XXXXXX";
+  std::string pattern = scratch_prefix + "XXXXXX";
   if (mkdtemp(pattern.data()) == nullptr) throw_errno("cannot make a directory in /dev/shm");
   path_ = pattern;
 }
@@ -111,7 +115,7 @@ std::string Process::err() const { return contents(err_); }
 void Process::reap(int options) {
   int status = 0;
   if (status_ || TEMP_FAILURE_RETRY(waitpid(pid_, &status, options)) != pid_ || WIFSTOPPED(status)) return;
-  status_ = WIFSIGNALED(status) ? kExitSignalBase + WTERMSIG(status) : WEXITSTATUS(status);
+  status_ = shell_status(status);
 }
 
 bool Process::running() {
@@ -145,6 +149,34 @@ Outcome run(Words words, std::string_view input) {
   Process process(std::move(words), input);
   const int status = process.wait();
   return {status, process.out(), process.err()};
+}
+
+int supervise(const std::function<int()>& body) {
+  const Scratch root;
+  sigset_t awaited;
+  sigset_t before;
+  sigemptyset(&awaited);
+  for (const int number : {SIGCHLD, SIGHUP, SIGINT, SIGTERM}) sigaddset(&awaited, number);
+  pthread_sigmask(SIG_BLOCK, &awaited, &before);
+  // The body's children become ours when it ends, so that we can wait for them.
+  if (prctl(PR_SET_CHILD_SUBREAPER, 1) != 0 || std::signal(SIGCHLD, SIG_DFL) == SIG_ERR)
+    throw_errno("cannot supervise");
+  (void)std::fflush(nullptr);
+  const pid_t child = fork();
+  if (child < 0) throw_errno("cannot fork");
+  if (child == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    scratch_prefix = root / "";
+    std::exit(body());  // NOLINT(concurrency-mt-unsafe)
+  }
+  int status = 0;
+  int caught = SIGCHLD;
+  while (caught == SIGCHLD && waitpid(child, &status, WNOHANG) == 0) sigwait(&awaited, &caught);
+  if (caught != SIGCHLD) kill(child, SIGKILL);
+  while (TEMP_FAILURE_RETRY(wait(nullptr)) > 0) {
+  }
+  return caught != SIGCHLD ? kExitSignalBase + caught : shell_status(status);
 }
 
 }  // namespace kvside::rig

@@ -78,4 +78,8 @@ class Process {
 
 Outcome run(Words words, std::string_view input = "");
 
+// Runs `body` in a fork that shares our terminal, and returns its status as in Outcome. However that ends, by Ctrl-C
+// or a crash too, its processes and scratch directories are gone on return. Call it before any thread starts.
+int supervise(const std::function<int()>& body);
+
 }  // namespace kvside::rig

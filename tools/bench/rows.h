@@ -1,0 +1,47 @@
+// The rows of kvside-bench, and how a figure is taken. Each row starts its own sidecars, and throws if it reads a
+// wrong byte or misses what it stored.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "base/posix.h"
+
+namespace kvside::bench {
+
+constexpr size_t kKiB = 1024, kMiB = 1024 * kKiB, kGiB = 1024 * kMiB;
+
+struct Figure {
+  std::string name, unit;
+  double ours, floor;
+  std::string floor_is;
+};
+using Figures = std::vector<Figure>;
+
+Figures measure_lock();
+Figures measure_lookup();
+Figures measure_put();
+Figures measure_pull();
+Figures measure_restart();
+Figures measure_scale();
+Figures measure_loaded();
+
+template <class Work>
+double seconds_of(const Work& work) {
+  const Time start = Clock::now();
+  work();
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+double quantile(std::vector<double> samples, double share);
+
+// A round gives one number for each of the figures.
+using Round = std::function<std::vector<double>()>;
+// Runs the two in turn, so that both meet the same noise, and gives each figure the medians of its rounds.
+Figures alternate(Figures figures, const Round& ours, const Round& floor);
+
+// Calls it a round's worth of times. It returns the seconds of its timed part; the result is their p50 and p99 in µs.
+std::vector<double> latencies(const std::function<double()>& call);
+
+}  // namespace kvside::bench

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "sidecar/eviction.h"
+
+namespace kvside::bench {
+
+// The real eviction policy over blocks of one size that have no bytes, called as the store calls it.
+// Block ids are small numbers: see Requests.
+class SimulatedCache {
+ public:
+  SimulatedCache(size_t capacity_blocks, EvictionPolicy policy);
+
+  // Locks and unlocks the cached prefix, and returns its length.
+  size_t lock(std::span<const uint32_t> chain);
+  // Stores what is missing of the chain, as far as there is room for it.
+  void store(std::span<const uint32_t> chain);
+  // Both, as for one request of a replay. Returns the blocks hit.
+  size_t serve(std::span<const uint32_t> chain);
+  // Forgets all but the records, as a restart of the sidecar does.
+  void restart();
+
+ private:
+  std::vector<Slot> cached_prefix(std::span<const uint32_t> chain);
+  bool evict(uint32_t spared_chain);
+
+  EvictionPolicy policy_;
+  std::vector<ObjectRecord> records_;
+  std::optional<Eviction> eviction_;
+  std::vector<Slot> free_;
+  std::vector<Slot> slot_of_block_;
+  std::vector<uint32_t> block_in_slot_;
+};
+
+}  // namespace kvside::bench
