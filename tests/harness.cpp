@@ -44,10 +44,26 @@ void churn(const Sidecar& sidecar, size_t size) {
   }
 }
 
+Words patient_peer_flags(const std::string& size, const Port& own, const std::vector<const Port*>& peers) {
+  Words flags = peer_flags(size, own, peers);
+  flags.insert(flags.end(), {"--peer-timeout", "20"});
+  return flags;
+}
+
 Outcome kvctl(const Sidecar& sidecar, const Words& arguments, std::string_view input) {
   Words words{program("kvctl"), "--dir", sidecar.dir()};
   words.insert(words.end(), arguments.begin(), arguments.end());
   return run(std::move(words), input);
+}
+
+testing::AssertionResult fails(const Outcome& outcome, int status, const std::string& cause) {
+  if (outcome.status == status && std::ranges::count(outcome.err, '\n') == 1) return contains(outcome.err, cause);
+  return testing::AssertionFailure() << "status " << outcome.status << ", after: " << outcome.err;
+}
+
+nlohmann::json json_of(const Outcome& outcome) {
+  if (outcome.status != 0) throw Error(KVS_SYSTEM, "status {}, after: {}{}", outcome.status, outcome.out, outcome.err);
+  return nlohmann::json::parse(outcome.out);
 }
 
 nlohmann::json report(const Sidecar& sidecar, const char* topic) {

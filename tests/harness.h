@@ -15,6 +15,7 @@ namespace kvside::test {
 
 using rig::check, rig::eventually, rig::numbered, rig::pattern, rig::peer_flags, rig::program, rig::run, rig::views;
 using rig::Client, rig::Lease, rig::Outcome, rig::Port, rig::Process, rig::Scratch, rig::Sidecar, rig::Words;
+using rig::status_of;
 
 constexpr size_t kKiB = 1024, kMiB = 1024 * kKiB;
 
@@ -26,7 +27,14 @@ testing::AssertionResult settles(const Sidecar& sidecar);
 // Stores new objects of this size until twice the capacity has gone through the arena.
 void churn(const Sidecar& sidecar, size_t size);
 
+// As peer_flags(), but a busy machine never makes a peer count as silent. The last word is the timeout.
+Words patient_peer_flags(const std::string& size, const Port& own, const std::vector<const Port*>& peers);
+
 Outcome kvctl(const Sidecar& sidecar, const Words& arguments, std::string_view input = "");
+// It ended with this status, and wrote one line to standard error, which has `cause` in it.
+testing::AssertionResult fails(const Outcome& outcome, int status, const std::string& cause);
+// What it printed. Throws unless it succeeded.
+nlohmann::json json_of(const Outcome& outcome);
 nlohmann::json report(const Sidecar& sidecar, const char* topic);
 
 // The fault points of the sidecars that run command(). What is armed stays so across a restart.
@@ -36,6 +44,8 @@ class Faults {
   // The point fires `times` times, after `skips` passes.
   void arm(std::string_view point, Fault fault, int64_t skips = 0, int64_t times = 1);
   void disarm(std::string_view point) { arm(point, Fault::kNone); }
+  // For a point that was armed to fire once, and may be about to. Returns false if it has, or certainly will.
+  [[nodiscard]] bool defuse(std::string_view point) { return state(point).times.exchange(0) > 0; }
   // How often it has fired since it was armed.
   [[nodiscard]] uint64_t fired(std::string_view point) const { return state(point).fired; }
   [[nodiscard]] bool await(std::string_view point) const;

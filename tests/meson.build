@@ -1,11 +1,36 @@
 kvsided_faulty = executable('kvsided-faulty', 'faults.cpp', dependencies: sidecar_dep)
 
+harness_deps = [dependency('gtest'), json_dep, rig_dep, store_dep, trace_dep]
+harness_dep = declare_dependency(dependencies: harness_deps, link_with: static_library('harness', 'harness.cpp',
+  cpp_args: '-Wno-sign-compare', override_options: ['optimization=0'], dependencies: harness_deps))
+
+soak = executable('kvside-soak', no_faults, files('soak/main.cpp', 'soak/soak.cpp', 'soak/worker.cpp'),
+  override_options: ['optimization=0'], dependencies: [cli11_dep, harness_dep])
+subdir('fuzz')
+
 tests = executable('kvside-tests', no_faults,
   files(
-    'harness.cpp',
+    'api_test.cpp',
+    'bench_test.cpp',
+    'crash_test.cpp',
+    'fuzz_test.cpp',
+    'install_test.cpp',
+    'kvctl_test.cpp',
+    'lost_message_test.cpp',
+    'peer_fault_test.cpp',
     'peer_test.cpp',
+    'protocol_test.cpp',
+    'replay_test.cpp',
+    'restart_test.cpp',
+    'scenario_test.cpp',
+    'session_test.cpp',
+    'shm_test.cpp',
+    'soak_test.cpp',
+    'start_test.cpp',
+    'store_model_test.cpp',
+    'store_test.cpp',
   ),
   cpp_args: ['-DKVSIDE_SOURCE_DIR="@0@"'.format(meson.project_source_root()), '-Wno-sign-compare'],
-  override_options: ['optimization=0'],
-  dependencies: [dependency('gtest_main'), json_dep, rig_dep, store_dep, trace_dep])
-test('kvside', tests, depends: [kvctl, kvsided, kvsided_faulty], timeout: 900)
+  override_options: ['optimization=0', 'unity=on', 'unity_size=10'],
+  dependencies: [dependency('gtest_main'), harness_dep])
+test('kvside', tests, depends: [fuzz_seeds, kvctl, kvside_bench, kvsided, kvsided_faulty, soak], timeout: 900)

@@ -1,0 +1,119 @@
+// Requests to a sidecar: from a client on its socket, and from a peer on its port.
+#include "node.h"
+#include "sidecar/ticket.h"
+
+namespace kvside::fuzz {
+namespace {
+
+// Starting a node costs far more than refusing a frame.
+bool has_request(const std::vector<std::string_view>& frames) {
+  return std::ranges::any_of(frames, [](std::string_view frame) { return try_decode<Request>(frame).has_value(); });
+}
+
+bool run_requests(std::string_view input) {
+  const std::vector<std::string_view> frames = split(input);
+  if (!has_request(frames)) return false;
+  bool is_valid = true;
+  Config config = fresh_config();
+  {
+    Node node(config);
+    for (const std::string_view frame : frames) is_valid &= node.ask(frame).status == KVS_OK;
+    node.call({.verb = "ping"});
+    if (input.size() % 2 == 0) return node.require_whole(), is_valid;
+  }
+  config.wipe = false;
+  Node restarted(config);
+  require(restarted.directory.records().damaged == 0, "no request leaves a record that a restart drops");
+  restarted.require_whole();
+  return is_valid;
+}
+
+std::vector<std::string> request_seeds() {
+  const std::vector<kvs_bytes> a = list({"a"}), keys = list({"k0", "k2", "k9"});
+  const std::vector<std::vector<Request>> endings{
+      {{.verb = "lookup", .namespaces = a, .keys = keys},
+       {.verb = "lookup", .namespaces = list({"a", "c"}), .keys = keys, .each = true},
+       {.verb = "list", .namespaces = a, .first = 1}},
+      {{.verb = "lock", .id = 5, .session = kSession, .namespaces = a, .keys = keys, .each = true, .peek = true},
+       {.verb = "result", .session = kSession, .timeout_ms = 9, .target = 5, .first = 1, .at_least = 2},
+       {.verb = "unlock", .session = kSession, .target = 5, .indices = {0, 2}},
+       {.verb = "unlock", .session = kSession, .release = {3, 9}, .target = 5}},
+      {{.verb = "reserve", .id = 2, .session = kOtherSession, .namespaces = a, .keys = list({"k4"}), .sizes = {8000}},
+       {.verb = "commit", .session = kOtherSession, .checksums = {1}, .target = 2},
+       {.verb = "commit", .session = kSession, .checksums = {0, 1, 2}, .target = 4}},
+      {{.verb = "abort", .session = kSession, .target = 4},
+       {.verb = "close", .session = kOtherSession},
+       {.verb = "reserve",
+        .id = 6,
+        .session = kSession,
+        .namespaces = a,
+        .keys = list({"0", "1", "2", "3", "4", "5", "6", "7"}),
+        .each = true,
+        .sizes = {0, 1, 64, 65, 4000, 4000, 4000, 100}}},
+      {{.verb = "report", .topic = "stats"},
+       {.verb = "report", .topic = "namespaces"},
+       {.verb = "report", .topic = "sessions"},
+       {.verb = "report", .topic = "leases"},
+       {.verb = "report", .topic = "peers"}},
+  };
+  // An unknown field, with values of every kind inside it.
+  std::vector<std::string> seeds{"\x82\xa4verb\xa4ping\xa3new\x95\xc0\xff\xca?\x80!!\xd4\x01\x02\x81\xa1k\x91\xc3"};
+  for (const std::vector<Request>& ending : endings) {
+    seeds.push_back(join({join_encoded(busy_day()), join_encoded(ending)}));
+  }
+  return seeds;
+}
+
+// A part that is no request is also tried as a ticket, which is the data of an ask over UCX.
+bool run_peer_requests(std::string_view input) {
+  const std::vector<std::string_view> frames = split(input);
+  if (!has_request(frames)) return false;
+  // No channel is ever open, so the engine reads none of the ranges that it is given.
+  static std::array<char, kArenaBytes> arena;
+  static ucx::Engine engine(arena, {"127.0.0.1", 0}, {"lo"}, Millis(1000));
+  Node node;
+  for (const Request& request : busy_day()) node.call(request);
+  const Objects::Totals before = node.store.objects.totals();
+
+  Exports exports(node.store, engine);
+  const std::string endpoint = new_endpoint();
+  Router router(shared_context(), node.reactor, node.directory.records(), endpoint,
+                [&](const Request& request, const Caller& caller) { exports.handle(request, caller, router, Time()); });
+  zmq::socket_t peer = connect_to(endpoint);
+  bool is_valid = true;
+  for (const std::string_view frame : frames) {
+    if (node.ask(peer, frame).status == KVS_OK) continue;
+    const uint64_t served = exports.bytes_served();
+    exports.serve({.ticket = std::string(frame)});
+    is_valid &= exports.bytes_served() != served;
+  }
+  exports.tick(Time() + std::chrono::hours(1));
+  const Objects::Totals& after = node.store.objects.totals();
+  require(after.objects == before.objects && after.records == before.records, "a peer cannot change the cache");
+  require(after.bytes_held == before.bytes_held, "a peer's leases expire");
+  node.require_whole();
+  return is_valid;
+}
+
+std::vector<std::string> peer_request_seeds() {
+  const Request hello{.verb = "hello", .session = 9, .version = kProtocolVersion + 1, .oldest_version = 1};
+  const Request lock{.verb = "lock",
+                     .id = 512,
+                     .session = 9,
+                     .namespaces = list({"a", "none"}),
+                     .layouts = list({"bf16"}),
+                     .keys = list({"k0", "k1", "k2"}),
+                     .each = true,
+                     .timeout_ms = 3000};
+  const std::string read = join({encode(hello), encode(lock), Ticket{{9, 512}, {0, 4}}.pack()});
+  return {read, join({read, join_encoded<Request>({{.verb = "result", .session = 9, .target = 512, .first = 1},
+                                                   {.verb = "unlock", .session = 9, .target = 512},
+                                                   {.verb = "ping"}})})};
+}
+
+}  // namespace
+
+constexpr Target kRequests{"requests", run_requests, request_seeds};
+constexpr Target kPeerRequests{"peer-requests", run_peer_requests, peer_request_seeds};
+
+}  // namespace kvside::fuzz

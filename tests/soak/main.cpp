@@ -1,0 +1,26 @@
+#include <CLI/CLI.hpp>
+
+#include "soak.h"
+
+int main(int argc, char** argv) try {
+  kvside::soak::Plan plan;
+  CLI::App app("Checks every byte on three sidecars, while they and their clients are killed and frozen.", "soak");
+  app.option_defaults()->always_capture_default();
+  const auto add = [&](const char* name, uint64_t& value, const char* help) {
+    app.add_option(name, value, help)->check(CLI::Range(uint64_t{1}, uint64_t{UINT32_MAX}).description(""));
+  };
+  add("--seed", plan.seed, "Of every random choice");
+  add("--sidecar-kills", plan.sidecar_kills, "Go on until this many");
+  add("--client-kills", plan.client_kills, "And until this many");
+  add("--seconds", plan.seconds, "Fail if that takes longer");
+  app.add_flag("--unprotected", plan.unprotected, "Switch lease protection off, to show that the soak can fail");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  return kvside::soak::run(plan) ? 0 : 1;
+} catch (const std::exception& error) {
+  std::cerr << "soak: " << error.what() << '\n';
+  return 1;
+}

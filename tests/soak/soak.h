@@ -1,0 +1,18 @@
+// The soak: clients on three peered sidecars check every byte, while all of them are killed and frozen at random.
+#pragma once
+
+#include <cstdint>
+
+namespace kvside::soak {
+
+struct Plan {
+  uint64_t seed = 1;
+  uint64_t sidecar_kills = 1000, client_kills = 10000;
+  uint64_t seconds = 1800;
+  bool unprotected = false;  // The negative control: leases keep nothing in place.
+};
+
+// Prints a line after each round, and the totals. Returns whether every check held.
+bool run(const Plan& plan);
+
+}  // namespace kvside::soak

@@ -1,0 +1,20 @@
+// A short run of tools/soak, and the proof that it can fail.
+#include "harness.h"
+
+namespace kvside::test {
+namespace {
+
+TEST(SoakTest, AShortRunFindsNothingWrong) {
+  const Outcome soak = run({program("kvside-soak"), "--sidecar-kills=8", "--client-kills=80", "--seconds=200"});
+  EXPECT_EQ(soak.status, 0) << soak.out << soak.err;
+  EXPECT_TRUE(contains(soak.out, "(room to spare)"));
+}
+
+TEST(SoakTest, ReportsWrongBytesWithoutLeaseProtection) {
+  const Outcome soak = run({program("kvside-soak"), "--unprotected", "--seconds=200"});
+  EXPECT_EQ(soak.status, 1);
+  EXPECT_TRUE(contains(soak.out, "FAILED: there were wrong bytes"));
+}
+
+}  // namespace
+}  // namespace kvside::test

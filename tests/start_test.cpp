@@ -1,0 +1,115 @@
+// kvsided's settings, and the machines that it starts on.
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "harness.h"
+
+namespace kvside::test {
+namespace {
+
+class Start : public testing::Test {
+ protected:
+  [[nodiscard]] Outcome kvsided(Words flags) const {
+    flags.insert(flags.begin(), {program("kvsided"), "--dir", scratch_ / "cache"});
+    return run(std::move(flags));
+  }
+
+  // The words that run `script` as root of new namespaces of one kind, with the words that follow as "$@".
+  static Words isolated(const char* kind, const std::string& script) {
+    return {"unshare", "--map-root-user", "--mount", kind, "sh", "-ec", script, "sh"};
+  }
+  static bool can_isolate(const char* kind) { return run(isolated(kind, "true")).status == 0; }
+
+  Scratch scratch_;
+};
+
+TEST_F(Start, AFlagBeatsAVariableWhichBeatsTheFile) {
+  const std::string file = scratch_.write("kvside.toml", "size = '1MiB'\nmax-objects = 7\nlisten = '127.0.0.1:0'\n");
+  const Sidecar sidecar({"--config", file, "--size", "3m"}, Sidecar::Start::kNow,
+                        {"env", "KVSIDE_SIZE=2MiB", "KVSIDE_MAX_OBJECTS=9", program("kvsided")});
+  const nlohmann::json stats = report(sidecar, "stats");
+  EXPECT_EQ(stats.at("bytes_capacity"), 3 * kMiB);
+  EXPECT_EQ(stats.at("max_objects"), 9);
+  EXPECT_EQ(stats.at("devices"), "lo");
+}
+
+TEST_F(Start, TakesAFileAsEditorsSaveIt) {
+  const Sidecar sidecar(
+      {"--config", scratch_.write("kvside.toml", "\xEF\xBB\xBF\r\nSize = \"16000kib\"\r\n\r\nEviction = 'LRU'")});
+  EXPECT_EQ(sidecar.stat("max_objects"), 4000);
+}
+
+TEST_F(Start, AWrongSettingIsNamedAndLeavesNothingBehind) {
+  EXPECT_TRUE(fails(kvsided({}), 2, "--size"));
+  EXPECT_TRUE(fails(kvsided({"--size", "8GB"}), 2, "8GB"));
+  EXPECT_TRUE(fails(kvsided({"--size", "1m", "--peer", "127.0.0.1:1"}), 2, "--listen"));
+  EXPECT_TRUE(fails(kvsided({"--size", "1m", "--listen", "127.0.0.1"}), 2, "HOST:PORT"));
+  EXPECT_TRUE(fails(kvsided({"--size", "1m", "--listen", "0.0.0.0:0"}), 2, "--devices"));
+  EXPECT_TRUE(fails(kvsided({"--size", "1m", "--listen", "127.0.0.1:0", "--devices", "nil0"}), 2, "nil0"));
+  EXPECT_TRUE(fails(kvsided({"--size", "1m", "--numa-nodes", "none"}), 2, "--numa-nodes"));
+  EXPECT_TRUE(fails(kvsided({"--config", scratch_.write("a", "size = '1m'\nsise = 1\n")}), 2, "line 2: sise"));
+  EXPECT_TRUE(fails(kvsided({"--config", scratch_.write("b", "\nsize = 1MiB\n")}), 2, "line 2"));
+  EXPECT_FALSE(std::filesystem::exists(scratch_ / "cache"));
+}
+
+TEST_F(Start, AnArenaLargerThanItsTmpfsIsRefusedWithBothSizes) {
+  if (!can_isolate("--mount")) GTEST_SKIP() << "needs a mount namespace";
+  std::filesystem::create_directory(scratch_ / "shm");
+  Words words = isolated("--mount", R"(mount -t tmpfs -o size=64m tmpfs "$1"
+    "$2" --dir "$1/kvside" --size 1GiB || { status=$?; ls -A "$1"; exit $status; })");
+  words.insert(words.end(), {scratch_ / "shm", program("kvsided")});
+  const Outcome outcome = run(words);
+  for (const char* part : {"1 GiB", "64 MiB", "--shm-size"}) EXPECT_TRUE(fails(outcome, 1, part));
+  EXPECT_EQ(outcome.out, "");
+}
+
+// The addresses, in the kernel's hex, on which the sidecar's network namespace listens.
+std::set<std::string> listening_hosts(const Sidecar& sidecar) {
+  std::set<std::string> hosts;
+  for (const char* table : {"tcp", "tcp6"}) {
+    std::ifstream sockets(fmt::format("/proc/{}/net/{}", sidecar.process().pid(), table));
+    for (std::string number, local, remote, state; sockets >> number >> local >> remote >> state;) {
+      if (state == "0A") hosts.insert(local.substr(0, local.find(':')));
+      std::getline(sockets, state);
+    }
+  }
+  return hosts;
+}
+
+TEST_F(Start, UsesOnlyTheInterfaceThatItWasGiven) {
+  if (!can_isolate("--net")) GTEST_SKIP() << "needs a network namespace";
+  Words command = isolated("--net", R"(PATH=$PATH:/usr/sbin:/sbin
+    mount -t sysfs sysfs /sys
+    ip link add used0 type veth peer name other0
+    ip address add 192.0.2.1/24 dev used0
+    ip address add 198.51.100.1/24 dev other0
+    for link in lo used0 other0; do ip link set $link up; done
+    until ip -brief link show used0 | grep -q ' UP '; do :; done
+    exec "$@")");
+  command.push_back(program("kvsided"));
+  Sidecar sidecar({"--size", "1MiB"}, Sidecar::Start::kNow, command);
+  EXPECT_TRUE(listening_hosts(sidecar).empty());
+
+  sidecar.restart({"--listen", "192.0.2.1:7070"});
+  EXPECT_EQ(listening_hosts(sidecar), std::set<std::string>{"010200C0"});
+  EXPECT_EQ(report(sidecar, "stats").at("devices"), "used0");
+}
+
+TEST_F(Start, PlacesTheArenaAsAsked) {
+  if (!std::filesystem::exists("/sys/kernel/mm/transparent_hugepage")) GTEST_SKIP() << "needs huge pages";
+  Sidecar sidecar({"--size", "4MiB", "--huge-pages", "--numa-nodes", "all"}, Sidecar::Start::kLater);
+  sidecar.launch();
+  if (!sidecar.await()) {
+    EXPECT_TRUE(contains(sidecar.process().err(), "--numa-nodes"));
+    GTEST_SKIP() << "needs mbind()";
+  }
+  const auto about_arena = [&](const char* script, const char* file) {
+    return run({"awk", script, fmt::format("/proc/{}/{}", sidecar.process().pid(), file)}).out;
+  };
+  EXPECT_TRUE(contains(about_arena("/arena/", "numa_maps"), "interleave"));
+  EXPECT_TRUE(contains(about_arena("/arena/ { found = 1 } found && /VmFlags/ { print; exit }", "smaps"), " hg"));
+}
+
+}  // namespace
+}  // namespace kvside::test
