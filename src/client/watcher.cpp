@@ -108,13 +108,14 @@ Time Watcher::follow_tasks(Time now) {
 }
 
 Time Watcher::deliver_releases(Time now) {
-  // A reply or a new connection will wake the thread.
-  if (release_request_ != 0 || !dialer_->connected()) return Time::max();
+  // A new connection or a reply will wake the thread.
+  if (!dialer_->connected()) return Time::max();
+  if (release_request_ != 0 && now < next_tick_ + session_.timeout()) return next_tick_ + session_.timeout();
   if (now < next_tick_) return next_tick_;
   std::vector<uint64_t> waiting = session_.given_up();
   const bool is_overdue = !waiting.empty() && std::ranges::binary_search(releases_, waiting.front());
   releases_ = std::move(waiting);
-  if (is_overdue) release_request_ = send({.verb = "ping", .release = releases_});
+  release_request_ = is_overdue ? send({.verb = "ping", .release = releases_}) : 0;
 
   // It keeps ticking while releases keep coming, so that a busy client never pays for waking it.
   is_ticking_ = false;
