@@ -37,6 +37,10 @@ std::vector<std::string_view> split(std::string_view input) {
   return parts;
 }
 
+// The endpoints of a live link are in pools that UCX maps itself, where LeakSanitizer does not look for pointers.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+extern "C" const char* __lsan_default_suppressions() { return "leak:ucs_calloc"; }
+
 // Picks the target, and adds its seeds to the corpus. libFuzzer itself ignores flags with two dashes.
 extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {  // NOLINT(readability-identifier-naming)
   const std::span arguments(*argv, *argc);
