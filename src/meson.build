@@ -44,6 +44,7 @@ store_lib = static_library('store',
     'sidecar/holds.cpp',
     'sidecar/namespaces.cpp',
     'sidecar/objects.cpp',
+    'sidecar/reuse_model.cpp',
     'sidecar/store.cpp',
   ),
   dependencies: common_dep)

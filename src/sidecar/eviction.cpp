@@ -1,43 +1,110 @@
 #include "sidecar/eviction.h"
 
 #include <algorithm>
+#include <boost/sort/spreadsort/integer_sort.hpp>
 #include <vector>
 
 namespace kvside {
+namespace {
 
-Eviction::Eviction(std::span<ObjectRecord> objects, EvictionPolicy /*policy*/)
-    : objects_(objects), nodes_(objects.size()) {}
+// The kind of a new object is the binary logarithm of how many came with it, or kLastOfBatch; plus kContinuing if it
+// continues a prefix that has come back just once, as a conversation does, and not one that many share.
+constexpr Kind kLastOfBatch = 7, kContinuing = 8, kPulled = 16;
+// From here the kinds count reuses: first one by one, then in doublings.
+constexpr Kind kReusedOnce = ReuseModel::kFirstReused, kReusedOften = kReusedOnce + 3;
 
-void Eviction::add(Slot slot, const Arrival& /*arrival*/) {
-  objects_[slot].use = {.last_use = now_};
-  if (const Slot parent = parent_of(slot)) ++nodes_[parent].children;
-  link(slot, Place::kQueue, false);
+// The newest objects, one in this many, are safe: the rest of their chain, or their first reader, may be on its way.
+constexpr size_t kNurseryShare = 64;
+// A queue can hold nothing but parents. After this many choices for one victim, age alone decides, which ends the walk.
+constexpr unsigned kChoicesMax = 64;
+
+constexpr unsigned kTraitsKindShift = 32;
+
+}  // namespace
+
+Eviction::Eviction(std::span<ObjectRecord> objects, EvictionPolicy policy, uint64_t arena_bytes)
+    : objects_(objects),
+      learns_(policy == EvictionPolicy::kLearned),
+      arena_bytes_(arena_bytes),
+      nodes_(objects.size()),
+      ghosts_(objects.size()) {}
+
+void Eviction::tick() {
+  ++now_;
+  returned_ = 0;
+  luck_ = std::countr_zero(random_());
+  choice_.reset();
+  model_.next_request();
+}
+
+void Eviction::add(Slot slot, const Arrival& arrival) {
+  const Slot parent = parent_of(slot);
+  if (parent != kNoSlot) ++nodes_[parent].children;
+  ++live_;
+  if (!learns_) return stamp(slot, 0, Place::kQueue);
+
+  stamp(slot, classify(parent, arrival), Place::kNursery);
+  model_.begin(wait_of(slot), 1);
+  // Two at a time, so that the nursery can shrink.
+  for (int i = 0; i < 2 && nursery_size_ > live_ / kNurseryShare; ++i) {
+    const Slot oldest = nursery_[kOld];
+    unlink(oldest);
+    link(oldest, Place::kQueue, kYoung);
+  }
+  pass_time(objects_[slot].size);
 }
 
 void Eviction::restore(std::span<const Slot> slots) {
   std::vector<std::pair<uint64_t, Slot>> by_age;
   by_age.reserve(slots.size());
   for (const Slot slot : slots) {
-    by_age.emplace_back(objects_[slot].use.last_use, slot);
+    const UseHistory& use = objects_[slot].use;
+    by_age.emplace_back(use.last_use, slot);
+    nodes_[slot].kind = learns_ ? (use.traits >> kTraitsKindShift) % ReuseModel::kKinds : 0;
+    nodes_[slot].epoch = static_cast<uint32_t>(use.traits);
+    epoch_ = std::max(epoch_, nodes_[slot].epoch);
     if (const Slot parent = parent_of(slot)) ++nodes_[parent].children;
   }
-  std::sort(by_age.begin(), by_age.end());
+  boost::sort::spreadsort::integer_sort(by_age.begin(), by_age.end(),
+                                        [](const auto& entry, unsigned shift) { return entry.first >> shift; });
   for (const auto& [last_use, slot] : by_age) {
-    link(slot, Place::kQueue, false);
+    link(slot, Place::kQueue, kYoung);
+    model_.begin(wait_of(slot), 1);
     now_ = last_use;
   }
+  live_ = slots.size();
 }
 
 void Eviction::use(std::span<const Slot> slots) {
-  for (const Slot slot : slots) {
-    if (slot == kNoSlot) continue;
-    objects_[slot].use.last_use = now_;
-    unlink(slot);
-    link(slot, Place::kQueue, false);
+  for (auto next = slots.begin(); next != slots.end();) {
+    if (*next == kNoSlot) {
+      ++next;
+      continue;
+    }
+    // Neighbours in a chain mostly share their history, and the model hears of them together.
+    const Wait wait = wait_of(*next);
+    const Kind kind = learns_ ? after_reuse(wait.kind) : 0;
+    uint32_t count = 0;
+    for (; next != slots.end() && *next != kNoSlot && wait_of(*next) == wait; ++next, ++count) {
+      unlink(*next);
+      stamp(*next, kind, Place::kQueue);
+    }
+    if (!learns_) continue;
+    model_.reuse(wait, count);
+    model_.begin({.kind = kind, .age = 0}, count);
   }
 }
 
-void Eviction::remove(Slot slot, uint64_t /*identity*/) {
+void Eviction::remove(Slot slot, uint64_t identity) {
+  if (learns_) {
+    std::optional<Wait> forgotten = wait_of(slot);
+    if (identity != 0) {
+      ghosts_.fit(live_);
+      forgotten = ghosts_.put(identity, *forgotten, epoch_);
+    }
+    if (forgotten) model_.abandon(*forgotten, 1);
+  }
+  --live_;
   unlink(slot);
   nodes_[slot].children = 0;
   const Slot parent = parent_of(slot);
@@ -47,11 +114,15 @@ void Eviction::remove(Slot slot, uint64_t /*identity*/) {
 }
 
 Slot Eviction::victim(uint32_t spared_chain) {
-  while (const Slot slot = queue_.oldest) {
+  for (unsigned choices = 0;;) {
+    if (chosen() == kNoSlot) choice_ = choose(learns_ && ++choices <= kChoicesMax);
+    const Slot slot = choice_ ? chosen() : nursery_[kOld];
+    if (slot == kNoSlot) break;
     if (nodes_[slot].pins == 0 && nodes_[slot].children == 0) return slot;
+    nodes_[slot].end = choice_ ? choice_->end : kYoung;
     reconsider(slot);
   }
-  while (const Slot slot = parents_.oldest) {
+  while (const Slot slot = parents_[kOld]) {
     if (nodes_[slot].pins == 0) return objects_[slot].chain == spared_chain ? kNoSlot : slot;
     reconsider(slot);
   }
@@ -64,6 +135,70 @@ Slot Eviction::parent_of(Slot slot) const {
   return parent.state == State::kLive && parent.serial == child.parent_serial ? child.parent : kNoSlot;
 }
 
+// Doublings are counted by chance (Morris, 1978). The luck is the request's, so that a chain stays of one kind.
+Kind Eviction::after_reuse(Kind kind) const {
+  if (kind < kReusedOnce) return kReusedOnce;
+  return kind + 1 < ReuseModel::kKinds && kind < kReusedOften + luck_ ? kind + 1 : kind;
+}
+
+Kind Eviction::classify(Slot parent, const Arrival& arrival) {
+  if (const std::optional<Wait> wait = ghosts_.take(arrival.identity, epoch_)) {
+    model_.reuse(*wait, 1);
+    ++returned_;
+    return after_reuse(wait->kind);
+  }
+  if (arrival.pulled) return kPulled;
+  const Kind before = nodes_[parent].kind;
+  const Kind base = before == kReusedOnce || (before >= kContinuing && before < kPulled) ? kContinuing : 0;
+  if (arrival.ends_batch) return base + kLastOfBatch;
+  const uint32_t unseen = arrival.batch_size - std::min(returned_, arrival.batch_size);
+  return base + std::min<Kind>(std::bit_width(unseen / 2), kLastOfBatch - 1);
+}
+
+void Eviction::stamp(Slot slot, Kind kind, Place place) {
+  nodes_[slot].kind = kind;
+  nodes_[slot].epoch = epoch_;
+  objects_[slot].use = {.last_use = now_, .traits = uint64_t{kind} << kTraitsKindShift | epoch_};
+  link(slot, place, kYoung);
+}
+
+void Eviction::pass_time(uint64_t stored_bytes) {
+  ++epoch_objects_;
+  epoch_bytes_ += extent_bytes(stored_bytes);
+  if (epoch_objects_ < objects_.size() / ReuseModel::kEpochsPerTurnover &&
+      epoch_bytes_ < arena_bytes_ / ReuseModel::kEpochsPerTurnover) {
+    return;
+  }
+  epoch_objects_ = epoch_bytes_ = 0;
+  ++epoch_;
+  model_.next_epoch();
+}
+
+// The next object of the current choice, if it has one left.
+Slot Eviction::chosen() const {
+  const Slot slot = choice_ ? queues_[choice_->kind][choice_->end] : kNoSlot;
+  return slot != kNoSlot && objects_[slot].use.last_use == choice_->last_use ? slot : kNoSlot;
+}
+
+// The young end is for reuse that comes late, as in a loop: what has waited longest is then nearest to its hit.
+std::optional<Eviction::Choice> Eviction::choose(bool by_worth) const {
+  std::optional<Choice> least;
+  float least_worth = 0;
+  for (Kind kind = 0; kind < (learns_ ? ReuseModel::kKinds : 1); ++kind) {
+    if (queues_[kind][kOld] == kNoSlot) continue;
+    for (const End end : {kOld, kYoung}) {
+      const Slot slot = queues_[kind][end];
+      const float worth = by_worth ? model_.worth(wait_of(slot)) : 0;
+      if (!least || worth < least_worth || (worth == least_worth && objects_[slot].use.last_use < least->last_use)) {
+        least = {kind, end, objects_[slot].use.last_use};
+        least_worth = worth;
+      }
+      if (!by_worth) break;
+    }
+  }
+  return least;
+}
+
 // Puts an overdue object where it belongs.
 void Eviction::reconsider(Slot slot) {
   unlink(slot);
@@ -71,30 +206,39 @@ void Eviction::reconsider(Slot slot) {
   if (node.pins != 0) {
     node.place = Place::kAside;
   } else if (node.children != 0) {
-    link(slot, Place::kParents, false);
+    link(slot, Place::kParents, kYoung);
   } else {
-    link(slot, Place::kQueue, true);
+    link(slot, Place::kQueue, node.end);
   }
 }
 
-void Eviction::unlink(Slot slot) {
+inline Eviction::Queue& Eviction::queue_of(const Node& node) {
+  if (node.place == Place::kQueue) return queues_[node.kind];
+  return node.place == Place::kNursery ? nursery_ : parents_;
+}
+
+inline void Eviction::unlink(Slot slot) {
   Node& node = nodes_[slot];
-  if (node.place == Place::kQueue || node.place == Place::kParents) {
-    Queue& queue = node.place == Place::kQueue ? queue_ : parents_;
-    (node.older != kNoSlot ? nodes_[node.older].younger : queue.oldest) = node.younger;
-    (node.younger != kNoSlot ? nodes_[node.younger].older : queue.youngest) = node.older;
+  if (node.place != Place::kNowhere && node.place != Place::kAside) {
+    if (node.place == Place::kNursery) --nursery_size_;
+    Queue& queue = queue_of(node);
+    const auto [older, younger] = node.next;
+    (older != kNoSlot ? nodes_[older].next[kYoung] : queue[kOld]) = younger;
+    (younger != kNoSlot ? nodes_[younger].next[kOld] : queue[kYoung]) = older;
   }
   node.place = Place::kNowhere;
 }
 
-void Eviction::link(Slot slot, Place place, bool as_oldest) {
-  Queue& queue = place == Place::kQueue ? queue_ : parents_;
+inline void Eviction::link(Slot slot, Place place, End end) {
   Node& node = nodes_[slot];
   node.place = place;
-  node.older = as_oldest ? kNoSlot : queue.youngest;
-  node.younger = as_oldest ? queue.oldest : kNoSlot;
-  (node.older != kNoSlot ? nodes_[node.older].younger : queue.oldest) = slot;
-  (node.younger != kNoSlot ? nodes_[node.younger].older : queue.youngest) = slot;
+  if (place == Place::kNursery) ++nursery_size_;
+  Queue& queue = queue_of(node);
+  const End other = end == kOld ? kYoung : kOld;
+  node.next[end] = kNoSlot;
+  node.next[other] = queue[end];
+  (queue[end] != kNoSlot ? nodes_[queue[end]].next[end] : queue[other]) = slot;
+  queue[end] = slot;
 }
 
 }  // namespace kvside

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <random>
 #include <span>
 
 #include "base/posix.h"
 #include "shm/format.h"
+#include "sidecar/ghosts.h"
+#include "sidecar/reuse_model.h"
 
 namespace kvside {
 
@@ -18,17 +22,20 @@ struct Arrival {
   bool pulled = false;  // From a peer: it was stored before, and has now been asked for again.
 };
 
-// Decides which stored object goes next. Every call is O(1), amortised.
+// Decides which stored object goes next, as docs/eviction.md describes. Every call is O(1), amortised.
+//
+// Each kind of object has a queue in order of last use, and the victim is whichever end of a queue the model values
+// least. Plain LRU has one kind and takes the old end.
 //
 // An object cannot go while it is pinned, and should not while it has children. Such an object leaves its queue when
-// it reaches the old end, and returns to that end as soon as it can go, so tails go first with no walk of a chain.
+// its turn comes, and returns to the same end as soon as it can go, so tails go first with no walk of a chain.
 class Eviction {
  public:
-  // `objects` is the whole table. The policy writes only their `use`.
-  Eviction(std::span<ObjectRecord> objects, EvictionPolicy policy);
+  // `objects` is the whole table. The policy writes only their `use`. The table or the arena sets the capacity.
+  Eviction(std::span<ObjectRecord> objects, EvictionPolicy policy, uint64_t arena_bytes = UINT64_MAX);
 
-  // Time is counted in requests: call this once for each lock and each commit.
-  void tick() { ++now_; }
+  // Call this once for each lock and each commit.
+  void tick();
 
   // The object is now live, and its record names its parent.
   void add(Slot slot, const Arrival& arrival);
@@ -54,28 +61,64 @@ class Eviction {
   Slot victim(uint32_t spared_chain);
 
  private:
-  enum class Place : uint8_t { kNowhere, kQueue, kParents, kAside };
+  enum class Place : uint8_t { kNowhere, kNursery, kQueue, kParents, kAside };
+  enum End : uint8_t { kOld, kYoung };
 
   struct Node {
-    Slot older, younger;
+    std::array<Slot, 2> next;  // Towards each End.
     uint32_t pins;
     uint32_t children;
+    uint32_t epoch;  // Of its last use.
+    Kind kind;
     Place place;
+    End end;  // Where it left its queue.
   };
-  struct Queue {
-    Slot oldest = kNoSlot, youngest = kNoSlot;
+  static_assert(sizeof(Node) == 24);
+  using Queue = std::array<Slot, 2>;  // The object at each End.
+
+  // The objects that one request left at one end of a queue are worth the same, so one choice serves for them all.
+  struct Choice {
+    Kind kind;
+    End end;
+    uint64_t last_use;
   };
 
   [[nodiscard]] Slot parent_of(Slot slot) const;
-  void unlink(Slot slot);
-  void link(Slot slot, Place place, bool as_oldest);
+  [[nodiscard]] Wait wait_of(Slot slot) const { return {nodes_[slot].kind, epoch_ - nodes_[slot].epoch}; }
+  [[nodiscard]] Kind after_reuse(Kind kind) const;
+  Kind classify(Slot parent, const Arrival& arrival);
+  void stamp(Slot slot, Kind kind, Place place);
+  void pass_time(uint64_t stored_bytes);
+
+  [[nodiscard]] Slot chosen() const;
+  [[nodiscard]] std::optional<Choice> choose(bool by_worth) const;
   void reconsider(Slot slot);
 
+  Queue& queue_of(const Node& node);
+  void unlink(Slot slot);
+  void link(Slot slot, Place place, End end);
+
   std::span<ObjectRecord> objects_;
+  bool learns_;
+  uint64_t arena_bytes_;
   LazyArray<Node> nodes_;
-  Queue queue_;
-  Queue parents_;  // Overdue and unpinned, but with children.
-  uint64_t now_ = 0;
+  size_t live_ = 0;
+
+  Queue nursery_{};  // Just stored, and safe until nothing else is left.
+  size_t nursery_size_ = 0;
+  std::array<Queue, ReuseModel::kKinds> queues_{};
+  Queue parents_{};  // Overdue and unpinned, but with children.
+  std::optional<Choice> choice_;
+
+  ReuseModel model_;
+  Ghosts ghosts_;
+  uint32_t epoch_ = 0;
+  uint64_t epoch_objects_ = 0, epoch_bytes_ = 0;  // Stored in this epoch.
+
+  uint64_t now_ = 0;       // In requests.
+  uint32_t returned_ = 0;  // Objects of this request that had a ghost.
+  unsigned luck_ = 0;      // Of this request: at least n with a chance of 1 in 2^n.
+  std::minstd_rand random_;
 };
 
 }  // namespace kvside

@@ -24,7 +24,7 @@ Objects::Objects(Records& records, Index& index, Namespaces& namespaces, Evictio
       index_(index),
       namespaces_(namespaces),
       allocator_(records.arena_bytes(), table_.all().size()),
-      eviction_(table_.all(), policy) {
+      eviction_(table_.all(), policy, records.arena_bytes()) {
   std::vector<std::pair<uint64_t, Slot>> by_offset;
   by_offset.reserve(table_.count());
   for (Slot slot = 1; slot < table_.count(); ++slot) {
