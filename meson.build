@@ -40,7 +40,7 @@ kvsided = executable('kvsided', no_faults, dependencies: sidecar_dep, install: t
 kvctl = executable('kvctl', kvctl_sources,
   dependencies: [boost_dep, cli11_dep, json_dep, kvside_dep, trace_dep], install: true, install_rpath: library_rpath)
 kvside_bench = executable('kvside-bench', no_faults, bench_sources,
-  dependencies: [cli11_dep, json_dep, rig_dep, store_dep, trace_dep, ucx_dep], install: true, install_rpath: library_rpath)
+  dependencies: [cli11_dep, json_dep, rig_dep, simulation_dep, ucx_dep], install: true, install_rpath: library_rpath)
 
 if get_option('tests')
   subdir('tests')

@@ -13,6 +13,7 @@ tests = executable('kvside-tests', no_faults,
     'api_test.cpp',
     'bench_test.cpp',
     'crash_test.cpp',
+    'eviction_test.cpp',
     'fuzz_test.cpp',
     'install_test.cpp',
     'kvctl_test.cpp',
@@ -32,5 +33,5 @@ tests = executable('kvside-tests', no_faults,
   ),
   cpp_args: ['-DKVSIDE_SOURCE_DIR="@0@"'.format(meson.project_source_root()), '-Wno-sign-compare'],
   override_options: ['optimization=0', 'unity=on', 'unity_size=10'],
-  dependencies: [dependency('gtest_main'), harness_dep])
+  dependencies: [dependency('gtest_main'), harness_dep, simulation_dep])
 test('kvside', tests, depends: [fuzz_seeds, kvctl, kvside_bench, kvsided, kvsided_faulty, soak], timeout: 900)

@@ -23,10 +23,7 @@ struct CurveSeries {
 
 template <EvictionPolicy kPolicy>
 size_t simulated_hits(const Requests& requests, size_t capacity_blocks) {
-  SimulatedCache cache(capacity_blocks, kPolicy);
-  size_t hits = 0;
-  for (const auto& chain : requests.chains) hits += cache.serve(chain);
-  return hits;
+  return SimulatedCache(capacity_blocks, kPolicy).serve_all(requests.chains);
 }
 
 constexpr std::array<CurveSeries, 4> kCurveSeries{

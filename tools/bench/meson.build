@@ -1,6 +1,10 @@
+# The tests of eviction run the same simulation as the curve.
+simulation_deps = [store_dep, trace_dep]
+simulation_dep = declare_dependency(dependencies: simulation_deps,
+  link_with: static_library('simulation', files('baselines.cpp', 'simulated_cache.cpp'), dependencies: simulation_deps))
+
 bench_sources = files(
   'bare_round_trip.cpp',
-  'baselines.cpp',
   'chains.cpp',
   'curve.cpp',
   'growth.cpp',
@@ -8,6 +12,5 @@ bench_sources = files(
   'main.cpp',
   'raw_ucx.cpp',
   'rounds.cpp',
-  'simulated_cache.cpp',
   'throughput.cpp',
 )

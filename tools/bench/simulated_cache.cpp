@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
+#include "shm/hash.h"
 
 namespace kvside::bench {
 
 namespace {
 
-uint64_t identity_of(uint32_t block) { return XXH3_64bits(&block, sizeof block); }
+uint64_t identity_of(uint32_t block) { return hash_value(block, 0); }
 
 }  // namespace
 
@@ -63,6 +62,12 @@ void SimulatedCache::store(std::span<const uint32_t> chain) {
 size_t SimulatedCache::serve(std::span<const uint32_t> chain) {
   const size_t hits = lock(chain);
   store(chain);
+  return hits;
+}
+
+size_t SimulatedCache::serve_all(std::span<const std::vector<uint32_t>> chains) {
+  size_t hits = 0;
+  for (const auto& chain : chains) hits += serve(chain);
   return hits;
 }
 

@@ -21,8 +21,14 @@ class SimulatedCache {
   void store(std::span<const uint32_t> chain);
   // Both, as for one request of a replay. Returns the blocks hit.
   size_t serve(std::span<const uint32_t> chain);
+  size_t serve_all(std::span<const std::vector<uint32_t>> chains);
   // Forgets all but the records, as a restart of the sidecar does.
   void restart();
+
+  [[nodiscard]] bool holds(uint32_t block) const {
+    return block < slot_of_block_.size() && slot_of_block_[block] != kNoSlot;
+  }
+  [[nodiscard]] std::span<ObjectRecord> records() { return records_; }
 
  private:
   std::vector<Slot> cached_prefix(std::span<const uint32_t> chain);
