@@ -1,8 +1,7 @@
 # Reading, generating and filling traces needs no sidecar, so the benchmarks and the tests share it.
 trace_lib = static_library('trace', files('blocks.cpp', 'trace_file.cpp', 'workloads.cpp'),
-  include_directories: [public_inc, src_inc], dependencies: [fmt_dep, json_dep, xxhash_dep])
-trace_dep = declare_dependency(link_with: trace_lib,
-  include_directories: [public_inc, src_inc, include_directories('..')], dependencies: fmt_dep)
+  dependencies: [json_dep, tools_dep, xxhash_dep])
+trace_dep = declare_dependency(link_with: trace_lib, dependencies: tools_dep)
 
 kvctl_sources = files(
   'connection.cpp',

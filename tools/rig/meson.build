@@ -1,5 +1,2 @@
-rig_inc = [public_inc, src_inc, include_directories('..')]
-rig_lib = static_library('rig', files('client.cpp', 'process.cpp', 'sidecar.cpp'),
-  include_directories: rig_inc, dependencies: [fmt_dep, json_dep])
-rig_dep = declare_dependency(link_with: rig_lib, include_directories: rig_inc,
-  dependencies: [fmt_dep, kvside_dep, threads_dep])
+rig_lib = static_library('rig', files('client.cpp', 'process.cpp', 'sidecar.cpp'), dependencies: [json_dep, tools_dep])
+rig_dep = declare_dependency(link_with: rig_lib, dependencies: [kvside_dep, threads_dep, tools_dep])
