@@ -46,7 +46,7 @@ typedef enum kvs_status {
   KVS_STALE = 10,           /* The namespace was flushed, or the arena wiped, in the meantime. */
   KVS_FORKED = 11,          /* The client belongs to the parent of this process. */
   KVS_PEER_FAILED = 12,     /* A peer went away or fell silent. */
-  KVS_CORRUPT = 13,         /* Bytes did not match their checksum, and were dropped. */
+  KVS_CORRUPT = 13,         /* Bytes did not match their checksum. */
   KVS_SYSTEM = 14,          /* The operating system refused. */
   KVS_NO_SESSION = 15       /* The sidecar cannot see this session's lock. */
 } kvs_status;
@@ -77,7 +77,7 @@ typedef struct kvs_options {
   uint32_t struct_size;
   uint32_t flags;        /* KVS_CONNECT_* */
   uint32_t timeout_ms;   /* The deadline of each call. 0 selects 5,000. */
-  uint32_t copy_threads; /* The most threads that one large put or commit uses. 0 selects up to 4. */
+  uint32_t copy_threads; /* The most threads that one large put, commit or read uses. 0 selects up to 4. */
   const char* name;      /* Shown to the operator, cut to 64 bytes. NULL selects the program's name. */
 } kvs_options;
 
@@ -197,6 +197,10 @@ typedef struct kvs_lock_result {
  * of 0 it polls. It costs no round trip, and may be called until the lease ends. */
 KVS_API kvs_status kvs_result(kvs_client* client, kvs_id lease, size_t at_least, uint32_t wait_ms,
                               kvs_lock_result* result);
+/* Copies each of these objects, which the caller holds, to targets[i], and checks its checksum on the way. Misses are
+ * skipped. Large copies use several threads and bypass the CPU's cache. After KVS_CORRUPT, which names the first bad
+ * object, the others are good; it stays stored until kvs_remove(). */
+KVS_API kvs_status kvs_read(kvs_client* client, const kvs_object* objects, size_t count, void* const* targets);
 /* A descriptor for an event loop, owned by the client; do not read it. It is readable for as long as some lease
  * has news that kvs_result() has not reported: more final keys, or the end of its task. */
 KVS_API kvs_status kvs_event_fd(kvs_client* client, int* fd);

@@ -219,5 +219,22 @@ TEST(Room, ALargeObjectAmongSmallOnesEvictsLittle) {
   EXPECT_TRUE(holds_patterns(client.lock({"large"}), {"large"}, 32 * kMiB));
 }
 
+TEST(Read, CopiesOnSeveralThreadsSkipsMissesAndNamesABadObject) {
+  constexpr size_t kSize = 3 * kMiB + 5;
+  const Sidecar sidecar({"--size", "16MiB"});
+  const Client client(sidecar.dir());
+  client.store({"a", "c", "d"}, kSize);
+  const Lease lease = client.lock({"a", "b", "c", "d"}, KVS_QUERY_EACH);
+  std::vector<kvs_object> objects(lease.result().objects, lease.result().objects + 4);
+  std::string all(3 * kSize + 2, '.');
+  const std::array<void*, 4> targets{&all[1], nullptr, &all[1 + kSize], &all[1 + 2 * kSize]};
+  check(kvs_read(client.get(), objects.data(), 4, targets.data()));
+  EXPECT_TRUE(all == "." + pattern("a", kSize) + pattern("c", kSize) + pattern("d", kSize) + ".");
+
+  objects[2].data = objects[3].data;
+  EXPECT_EQ(kvs_read(client.get(), objects.data(), 4, targets.data()), KVS_CORRUPT);
+  EXPECT_TRUE(contains(kvs_last_error(), "object 2"));
+}
+
 }  // namespace
 }  // namespace kvside::test

@@ -224,6 +224,10 @@ kvs_status kvs_result(kvs_client* client, kvs_id lease, size_t at_least, uint32_
   return status != KVS_OK ? status : task;
 }
 
+kvs_status kvs_read(kvs_client* client, const kvs_object* objects, size_t count, void* const* targets) {
+  return guarded([&] { usable(client).read(need(objects, count, "objects"), need(targets, count, "targets").data()); });
+}
+
 kvs_status kvs_event_fd(kvs_client* client, int* fd) {
   return guarded([&] { need(fd, "fd") = usable(client).leases.event_fd(); });
 }

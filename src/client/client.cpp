@@ -2,11 +2,16 @@
 
 #include <boost/container/small_vector.hpp>
 
+#include "base/checksum.h"
+#include "base/parallel.h"
+
 using namespace kvside;  // NOLINT(google-build-using-namespace)
 
 namespace {
 
 constexpr size_t kCopyThreadsDefault = 4;
+// A thread takes some tens of microseconds to start, and about ten times that to copy this much.
+constexpr size_t kBytesPerThreadLeast = size_t{4} << 20U;
 // The sidecar ends a task at its deadline. This is how long the client waits to hear of that.
 constexpr Millis kGrace{250};
 // A sidecar that does not answer a close learns of it from the session's lock.
@@ -92,6 +97,26 @@ kvs_id kvs_client::join(kvs_lease_token token) {
   return acquire(request, [&](const Answer& answer) {
     leases.add(request.id, {.keys = answer.reply.count, .is_join = true}, answer.reply, answer.view->arena);
   });
+}
+
+size_t kvs_client::threads_for(size_t bytes) const { return std::min(copy_threads_, bytes / kBytesPerThreadLeast); }
+
+void kvs_client::read(std::span<const kvs_object> objects, void* const* targets) const {
+  size_t bytes = 0;
+  for (size_t i = 0; i < objects.size(); ++i) {
+    if (targets[i] == nullptr && objects[i].size != 0) throw Error(KVS_INVALID, "target {} is NULL", i);
+    bytes += objects[i].size;
+  }
+  std::vector<uint8_t> is_bad(objects.size());
+  parallel_for(objects.size(), threads_for(bytes), [&](size_t i) {
+    const kvs_object& object = objects[i];
+    if (object.data != nullptr && copy_and_checksum(targets[i], object.data, object.size) != object.checksum) {
+      is_bad[i] = 1;
+    }
+  });
+  if (const auto bad = std::ranges::find(is_bad, 1); bad != is_bad.end()) {
+    throw Error(KVS_CORRUPT, "object {} does not match its checksum", bad - is_bad.begin());
+  }
 }
 
 void kvs_client::unlock(kvs_id lease) {

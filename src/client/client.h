@@ -27,6 +27,7 @@ struct kvs_client {
   size_t ask_lookup(const kvs_query& query, uint8_t* found);
   kvs_id lock(const kvs_query& query);
   kvs_id join(kvs_lease_token token);
+  void read(std::span<const kvs_object> objects, void* const* targets) const;
   void unlock(kvs_id lease);
   void unlock_keys(kvs_id lease, std::span<const size_t> indices);
 
@@ -53,6 +54,7 @@ struct kvs_client {
   // Sends a request that ends its target, which ends even if this throws.
   kvside::Answer finish(kvside::Request request);
   Reservation take_reservation(kvs_id id);
+  [[nodiscard]] size_t threads_for(size_t bytes) const;
 
   size_t copy_threads_;
   std::mutex reservations_mutex_;

@@ -7,9 +7,6 @@ using namespace kvside;  // NOLINT(google-build-using-namespace)
 
 namespace {
 
-// A thread takes some tens of microseconds to start, and about ten times that to copy this much.
-constexpr size_t kBytesPerThreadLeast = size_t{4} << 20U;
-
 size_t count_status(std::span<const kvs_slot> slots, kvs_status status) {
   return std::ranges::count(slots, status, &kvs_slot::status);
 }
@@ -57,7 +54,7 @@ void kvs_client::commit(kvs_id id, const kvs_bytes* values, kvs_status* statuses
   for (size_t key = 0; key < slots.size(); ++key) bytes += slots[key].data != nullptr ? reservation.sizes[key] : 0;
 
   Request request{.verb = "commit", .checksums = std::vector<uint64_t>(slots.size()), .target = id};
-  parallel_for(slots.size(), std::min(copy_threads_, bytes / kBytesPerThreadLeast), [&](size_t key) {
+  parallel_for(slots.size(), threads_for(bytes), [&](size_t key) {
     if (slots[key].data == nullptr) return;
     request.checksums[key] = values != nullptr ? copy_and_checksum(slots[key].data, values[key].data, values[key].size)
                                                : checksum(slots[key].data, reservation.sizes[key]);

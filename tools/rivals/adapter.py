@@ -60,10 +60,6 @@ def address_of(memory: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def view_at(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-
-
 @dataclass
 class Slots:
     """Places in the caller's memory, one for each object, in both forms that clients take."""

@@ -8,7 +8,7 @@ from ctypes import Structure, byref, c_char_p, c_int, c_size_t, c_uint32, c_uint
 from pathlib import Path
 from typing import Any
 
-from ..adapter import HOST, WAIT_SECONDS, Client, Cluster, Keys, Slots, flags, view_at
+from ..adapter import HOST, WAIT_SECONDS, Client, Cluster, Keys, Slots, flags
 
 KEY_BYTES, KEYS_MAX = 32, 65_536
 OK, NO_ROOM = 0, 4
@@ -38,6 +38,10 @@ def check(status: int) -> None:
         raise RuntimeError(library.kvs_last_error().decode())
 
 
+def start_of(words: "array[int]") -> c_void_p:
+    return c_void_p(words.buffer_info()[0])
+
+
 def directory(node: int) -> Path:
     return Path(f"/dev/shm/kvside{node}")
 
@@ -51,7 +55,7 @@ class Kvside(Client):
         self.text = ctypes.create_string_buffer(KEYS_MAX * KEY_BYTES)
         starts = range(ctypes.addressof(self.text), ctypes.addressof(self.text) + len(self.text), KEY_BYTES)
         self.table = array("Q", (word for start in starts for word in (start, KEY_BYTES)))
-        table = self.table.buffer_info()[0]
+        table = start_of(self.table)
         self.batch = Batch(ctypes.sizeof(Batch), 0, self.space, table)
         self.query = Query(ctypes.sizeof(Query), 0, ctypes.addressof(self.space), 1, table)
         self.result = Result(ctypes.sizeof(Result))
@@ -86,16 +90,14 @@ class Kvside(Client):
         values = array("Q", [0, source.size]) * len(source.addresses)
         values[::2] = array("Q", source.addresses)
         statuses = (c_int * len(source.addresses))()
-        status = library.kvs_put(self.client, byref(self.batch), c_void_p(values.buffer_info()[0]), statuses)
+        status = library.kvs_put(self.client, byref(self.batch), start_of(values), statuses)
         if status != NO_ROOM:
             check(status)
         return len(statuses) - statuses[:].count(NO_ROOM)
 
     def read(self, keys: Keys, target: Slots) -> int:
-        if hits := self.hold(keys):
-            words = view_at(self.result.objects, hits * 24).cast("Q")  # A kvs_object begins with data and size.
-            for to, data, size in zip(target.addresses, words[::3], words[1::3]):
-                ctypes.memmove(to, data, size)
+        hits, targets = self.hold(keys), array("Q", target.addresses)
+        check(library.kvs_read(self.client, c_void_p(self.result.objects), c_size_t(hits), start_of(targets)))
         check(library.kvs_unlock_async(self.client, self.lease))
         return hits
 

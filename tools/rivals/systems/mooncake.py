@@ -5,6 +5,7 @@ timed lease. As a daemon, mooncake_client holds the segment, and its clients hav
 batch_get_buffer, which copies.
 """
 
+import ctypes
 import importlib
 import os
 
@@ -22,7 +23,6 @@ from ..adapter import (
     leading,
     private_bytes,
     require,
-    view_at,
 )
 from ..plan import MIB, TRACE
 
@@ -81,7 +81,7 @@ class Embedded(Client):
 
 class OfDaemon(Embedded):
     def new_buffer(self, size: int) -> memoryview:
-        return view_at(self.store.alloc_from_mem_pool(size), size)
+        return memoryview((ctypes.c_char * size).from_address(self.store.alloc_from_mem_pool(size))).cast("B")
 
     def lock(self, keys: Keys) -> int:
         return len(keys) - int(self.store.batch_get_buffer(keys).count(None))
