@@ -32,7 +32,7 @@ def parse() -> argparse.Namespace:
     )
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvside-compare")
     parser.add_argument("rows", nargs="*", metavar="ROW", help="a name or a pattern (default: all)")
-    parser.add_argument("--rivals", default="*", help="names or patterns, with commas between (default: all)")
+    parser.add_argument("--rivals", default="*", help="names or patterns, with commas between, or '' (default: all)")
     parser.add_argument("--rounds", type=int, default=7, metavar="N", help="after one that warms up (default: 7)")
     parser.add_argument("--trace", type=Path, metavar="FILE", help="as for kvctl replay (default: kvctl trace)")
     parser.add_argument("--requests", type=int, default=2000, metavar="N", help="of the trace (default: 2000)")
@@ -46,7 +46,8 @@ def parse() -> argparse.Namespace:
                 parser.error(f"{pattern!r} is none of {', '.join(names)}")
         return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
 
-    options.rows, options.rivals = choose(options.rows or ["*"], rows), choose(options.rivals.split(","), rivals)
+    options.rows = choose(options.rows or ["*"], rows)
+    options.rivals = choose(options.rivals.replace(",", " ").split(), rivals)
     if not 1 <= options.rounds < options.requests:
         parser.error("--rounds must be at least 1, and less than --requests")
     if options.write and (options.rows, options.rivals) != (rows, rivals):
@@ -120,6 +121,7 @@ def main() -> int:
     run = Run(options)
     plotter = install("plot", run.scratch) if options.write else None
     run.run()
+    report.progress("done")
     verdicts = report.judge(run.figures)
     trace = f"{sum(map(len, run.trace)):,} requests of `{options.trace.name if options.trace else 'kvctl trace'}`"
     text = report.render(run.figures, run.systems, verdicts, options.rounds, trace)

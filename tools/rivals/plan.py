@@ -18,13 +18,14 @@ class System:
     title: str
     adapter: str  # Names both its module in systems/ and its environment.
     verbs: str  # The jobs that it takes part in.
+    can_freeze: bool = True  # Mooncake's daemon unmaps a client that is silent for 10 s, and has no setting for that.
 
 
 STORE = "start idle memory lookup lock crowd copy pull trace"
 OURS = System("kvside", "kvside", "kvside", STORE)
 RIVALS = (
-    System("mooncake", "Mooncake, embedded", "mooncake", STORE),
-    System("mooncake-daemon", "Mooncake, daemon", "mooncake", STORE),
+    System("mooncake", "Mooncake, embedded", "mooncake", STORE, can_freeze=False),
+    System("mooncake-daemon", "Mooncake, daemon", "mooncake", STORE, can_freeze=False),
     System("datasystem", "datasystem", "datasystem", STORE),
     System("lmcache", "LMCache", "lmcache", STORE.replace("lookup", "")),
     System("valkey", "Valkey", "valkey", "start idle memory lookup copy pull trace"),
@@ -41,6 +42,7 @@ class Stage:
     name: str
     nodes: int = 1
     arena_bytes: int = ARENA_BYTES
+    object_bytes: int | None = None  # If all have one size, which a system may then be tuned for.
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ def _chain(verb: str, title: str, keys: int) -> Job:
     return Job(CHAINED, verb, keys, (Row(f"{verb}-{keys}", f"{title}, {keys:,} key{'s' * (keys > 1)}", "µs"),))
 
 
-START, CHAINED, COPIES, PEERS = Stage("start"), Stage("chains"), Stage("copies"), Stage("peers", nodes=2)
+START, CHAINED, COPIES = Stage("start"), Stage("chains"), Stage("copies")
+PEERS = {label: Stage(f"peers-{label}", nodes=2, object_bytes=size) for label, size in SIZES.items()}
 TRACE = Stage("trace", arena_bytes=TRACE_BLOCKS * TRACE_BLOCK_BYTES)
 _CROWD_ROWS = tuple(Row(f"crowd-{p}", f"{CROWD} clients lock {CROWD_KEYS} keys, {p}", "µs") for p in ("p50", "p99"))
 _TRACE_ROWS = (
@@ -92,7 +95,7 @@ JOBS = (
     *(_chain("lock", "Lock and unlock", keys) for keys in CHAINS),
     Job(CHAINED, "crowd", CROWD_KEYS, _CROWD_ROWS),
     *(Job(COPIES, "copy", size, _moves(label, "put", "read")) for label, size in SIZES.items()),
-    *(Job(PEERS, "pull", size, _moves(label, "pull")) for label, size in SIZES.items()),
+    *(Job(PEERS[label], "pull", size, _moves(label, "pull")) for label, size in SIZES.items()),
     Job(TRACE, "trace", TRACE_BLOCK_BYTES, _TRACE_ROWS),
     *(Job(stage, "start", 0, (Row("start", "Start-up", "s"),), rounds_max=1) for stage in (CHAINED, COPIES, START)),
 )

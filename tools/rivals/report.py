@@ -39,23 +39,30 @@ class Verdict:
     rival: str
     factor: float | None  # None asks for a lead or a tie.
     speedup: float
-    overlaps: bool  # The two ranges between quartiles do.
+    spread: tuple[
+        float, float
+    ]  # The speed-up from kvside's worse quartile and the rival's better one, and the reverse.
+
+    @property
+    def is_tie(self) -> bool:
+        return not self.factor and self.spread[0] <= 1 <= self.spread[1]
 
     @property
     def is_met(self) -> bool:
-        return self.speedup >= self.factor if self.factor else self.speedup >= 1 or self.overlaps
+        return self.speedup >= (self.factor or 1) or self.is_tie
 
     def cells(self) -> list[str]:
         target = f"{self.factor:.2g}×" if self.factor else "lead or tie"
-        outcome = "**missed**" if not self.is_met else "met, a tie" if self.overlaps and not self.factor else "met"
-        return [self.row.title, TITLES[self.rival], target, f"{number(self.speedup)}×", outcome]
+        outcome = "**missed**" if not self.is_met else "met, a tie" if self.is_tie else "met"
+        spread = " to ".join(map(number, self.spread))
+        return [self.row.title, TITLES[self.rival], target, f"{number(self.speedup)}×", spread, outcome]
 
 
 def verdicts_on(row: Row, figures: dict[str, list[float]]) -> Iterator[Verdict]:
     def against(rival: str, factor: float | None) -> Verdict:
-        (low, ours, high), (their_low, theirs, their_high) = (quartiles(figures[name]) for name in (OURS.name, rival))
-        speedup = ours / theirs if row.is_more_better else theirs / ours
-        return Verdict(row, rival, factor, speedup, low <= their_high and their_low <= high)
+        over, under = (OURS.name, rival) if row.is_more_better else (rival, OURS.name)
+        low, median, high = (a / b for a, b in zip(quartiles(figures[over]), reversed(quartiles(figures[under]))))
+        return Verdict(row, rival, factor, median, (low, high))
 
     apart = next((factors for pattern, factors in EXCEPTIONS.items() if re.fullmatch(pattern, row.name)), {})
     if rest := [against(name, FACTORS.get(row.name)) for name in figures if name != OURS.name and name not in apart]:
@@ -93,13 +100,13 @@ def render(figures: Figures, systems: list[System], verdicts: list[Verdict], rou
     for row in ROWS:
         if row.name in figures:
             lines.append([row.title, row.unit, *(cell(figures[row.name].get(system.name)) for system in systems)])
-    targets = [["Row", "Against", "Target", "kvside's speed", "Outcome"], *(verdict.cells() for verdict in verdicts)]
+    targets = [["Row", "Against", "Target", "kvside's speed", "Spread", "Outcome"], *map(Verdict.cells, verdicts)]
     return (
         f"Median of {rounds} rounds, ± half the range between the quartiles, on {machine}.\n"
         f"The trace is the first {trace}.\n"
         "Every row sets kvside's C library, called from Python through ctypes, beside the rivals' Python clients.\n\n"
-        f"{table(lines)}\n{table(targets)}"
-    )
+        f"{table(lines)}"
+    ) + (f"\n{table(targets)}" if verdicts else "")
 
 
 def write_page(path: Path, text: str) -> None:

@@ -52,7 +52,8 @@ class Sandbox:
         except (RuntimeError, EOFError, ConnectionError) as error:
             cause = error if isinstance(error, RuntimeError) else "its process ended"
             raise RuntimeError(f"{self.system.name}, in {verb}: {cause}; see {self.log}") from error
-        os.killpg(self.process.pid, signal.SIGSTOP)
+        if self.system.can_freeze:
+            os.killpg(self.process.pid, signal.SIGSTOP)
         return answer
 
     def close(self) -> None:

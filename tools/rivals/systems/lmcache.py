@@ -28,7 +28,7 @@ from ..adapter import (
     require,
     wait_until,
 )
-from ..plan import SIZES, TRACE
+from ..plan import TRACE
 
 os.environ.update(LMCACHE_TRACK_USAGE="false", DO_NOT_TRACK="1", LMCACHE_LOG_LEVEL="ERROR")
 os.environ.update(TUNED_UCX, UCX_TLS="tcp", UCX_NET_DEVICES="lo")
@@ -129,7 +129,7 @@ class Servers(Cluster):
             )
             if len(nodes) > 1:
                 settings += dashed(
-                    l1_align_bytes=min(SIZES.values()),  # NIXL gets one descriptor for each of these.
+                    l1_align_bytes=self.stage.object_bytes,  # NIXL gets one descriptor for each of these.
                     periodic_notifier_interval_ms=1,
                     coordinator_url=f"http://{HOST}:{COORDINATOR_PORT}",
                     coordinator_advertise_ip=HOST,

@@ -12,7 +12,6 @@ import os
 from ..adapter import (
     HOST,
     NEAR,
-    NEVER_SECONDS,
     Client,
     Cluster,
     Keys,
@@ -93,7 +92,6 @@ class Servers(Cluster):
 
     def start(self) -> None:
         settings = flags(rpc_address=HOST, rpc_port=MASTER_PORT, metrics_host=HOST, enable_metric_reporting="false")
-        settings += flags(client_ttl=NEVER_SECONDS)
         if self.stage == TRACE:
             settings += flags(default_kv_lease_ttl=TRACE_LEASE_MS)
         self.launch(["mooncake_master", *settings], lambda: is_listening(MASTER_PORT))
