@@ -23,20 +23,23 @@ class Ghosts {
 
   // Call fit() first. Returns the wait that had to be dropped for this one.
   std::optional<Wait> put(uint64_t identity, Wait wait, uint32_t epoch) {
-    Entry& oldest = *std::ranges::max_element(
-        set_of(identity), {}, [&](Entry entry) { return entry.tag == 0 ? kEpochs : wait_of(entry, epoch).age; });
-    const auto dropped = oldest.tag != 0 ? std::optional(wait_of(oldest, epoch)) : std::nullopt;
-    const uint32_t began = epoch - std::min(wait.age, ReuseModel::kHorizon);
-    oldest = {.tag = tag_of(identity), .wait = static_cast<uint16_t>(began % kEpochs * kKinds + wait.kind)};
+    Set& set = set_of(identity);
+    const unsigned way = highest_way(
+        [&](unsigned i) { return wait_of(set.waits[i], epoch).age | (set.tags[i] == 0 ? kEpochs - 1 : 0); });
+    const auto dropped = set.tags[way] != 0 ? std::optional(wait_of(set.waits[way], epoch)) : std::nullopt;
+    set.tags[way] = tag_of(identity);
+    set.waits[way] = (epoch - std::min(wait.age, ReuseModel::kHorizon)) % kEpochs * kKinds + wait.kind;
     return dropped;
   }
 
   std::optional<Wait> take(uint64_t identity, uint32_t epoch) {
     if (set_count_ == 0) return std::nullopt;
     Set& set = set_of(identity);
-    const auto found = std::ranges::find(set, tag_of(identity), &Entry::tag);
-    if (found == set.end()) return std::nullopt;
-    return wait_of(std::exchange(*found, {}), epoch);
+    const uint16_t tag = tag_of(identity);
+    const unsigned way = highest_way([&](unsigned i) { return set.tags[i] == tag; });
+    if (set.tags[way] != tag) return std::nullopt;
+    set.tags[way] = 0;
+    return wait_of(set.waits[way], epoch);
   }
 
  private:
@@ -44,21 +47,30 @@ class Ghosts {
   static constexpr uint32_t kEpochs = (UINT16_MAX + 1) / kKinds;
   static_assert(kEpochs >= 2 * ReuseModel::kHorizon, "a ghost should be dropped before its age wraps");
 
-  struct Entry {
-    uint16_t tag;   // 0 is empty.
-    uint16_t wait;  // The epoch in which it began, and its kind.
+  // One cache line.
+  static constexpr unsigned kWays = 16;
+  struct Set {
+    std::array<uint16_t, kWays> tags;   // 0 is empty.
+    std::array<uint16_t, kWays> waits;  // The epoch in which it began, and its kind.
   };
-  using Set = std::array<Entry, 16>;  // One cache line.
+
+  // Scores are below kEpochs. This has no branch, so it compiles to a few vector instructions.
+  static unsigned highest_way(auto score) {
+    int16_t highest = 0;
+#pragma GCC unroll 1
+    for (uint16_t i = 0; i < kWays; ++i) highest = std::max(highest, static_cast<int16_t>(score(i) * kWays + i));
+    return highest % kWays;
+  }
 
   // Six for each object. A small cache has as many as the model can use, up to 128 KiB.
   static size_t sets_for(size_t objects) {
     constexpr size_t kPerObject = 6, kSmallCacheMax = 32768;
     constexpr size_t kUsablePerObject = ReuseModel::kHorizon / ReuseModel::kEpochsPerTurnover;
-    return 1 + std::max(kPerObject * objects, std::min(kUsablePerObject * objects, kSmallCacheMax)) / Set{}.size();
+    return 1 + std::max(kPerObject * objects, std::min(kUsablePerObject * objects, kSmallCacheMax)) / kWays;
   }
   static uint16_t tag_of(uint64_t identity) { return std::max<uint16_t>(identity, 1); }
-  static Wait wait_of(Entry entry, uint32_t epoch) {
-    return {static_cast<Kind>(entry.wait % kKinds), (epoch - entry.wait / kKinds) % kEpochs};
+  static Wait wait_of(uint16_t packed, uint32_t epoch) {
+    return {static_cast<Kind>(packed % kKinds), (epoch - packed / kKinds) % kEpochs};
   }
   Set& set_of(uint64_t identity) { return sets_[(identity >> 32U) * set_count_ >> 32U]; }
 
