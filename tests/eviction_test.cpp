@@ -191,6 +191,17 @@ TEST_P(EachWorkload, BeatsLruInASmallCacheAndIsNeverFarBehindLruOrArc) {
   }
 }
 
+TEST(Eviction, KeepsUpWithLruWhereTheTrafficChangesFasterThanItCanBeLearned) {
+  for (uint64_t seed = 1; seed <= 5; ++seed) {
+    const Requests requests(kvctl::generate_workload("shift", 2000, seed));
+    for (const size_t capacity : {1400, 2800}) {
+      const auto lru_hits = static_cast<double>(SimulatedCache(capacity, kLru).serve_all(requests.chains));
+      EXPECT_GE(SimulatedCache(capacity, kLearned).serve_all(requests.chains), 0.98 * lru_hits)
+          << "seed " << seed << ", capacity " << capacity;
+    }
+  }
+}
+
 TEST(Ghosts, GiveAWaitBackOnceAndAgedAndDropTheOldest) {
   Ghosts ghosts(0);
   EXPECT_EQ(ghosts.take(1, 0), std::nullopt);
@@ -208,13 +219,31 @@ TEST(ReuseModel, WorthIsHitsForTimeHeld) {
   for (int epoch = 0; epoch < 400; ++epoch) {
     for (const Kind kind : {0, 1}) model.begin({kind, 0}, 10);
     model.next_request();
-    if (epoch >= 8) model.reuse({0, 8}, 5);
-    model.next_epoch();
+    if (epoch >= 8) model.hit({0, 8}, 5);
+    model.next_epoch(1000);
   }
   EXPECT_NEAR(model.worth({0, 0}), 0.5 / 8, 0.03);
   EXPECT_GT(model.worth({0, 6}), model.worth({0, 0}));
   EXPECT_LT(model.worth({0, 64}), model.worth({0, 0}) / 20);
   EXPECT_LT(model.worth({1, 0}), model.worth({0, 0}) / 20);
+}
+
+TEST(ReuseModel, LeansOnRecencyOnlyWhileItIsBehindLru) {
+  // Ten objects an epoch in a cache of 320: LRU holds what is younger than 32 epochs.
+  ReuseModel model;
+  const auto worth_after = [&](int epochs, std::optional<uint32_t> missed_age) {
+    for (int epoch = 0; epoch < epochs; ++epoch) {
+      model.begin({0, 0}, 10);
+      if (missed_age) model.miss({0, *missed_age});
+      model.next_epoch(320);
+    }
+    // Nothing is learned of an age beyond the horizon, so this is recency alone.
+    return model.worth({0, ReuseModel::kHorizon});
+  };
+  const float at_first = worth_after(100, std::nullopt);
+  EXPECT_EQ(worth_after(10, 40), at_first);
+  EXPECT_GT(worth_after(10, 20), 100 * at_first);
+  EXPECT_EQ(worth_after(1000, std::nullopt), at_first);
 }
 
 TEST(Baselines, MatchTracesWorkedOutByHand) {

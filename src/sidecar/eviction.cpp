@@ -19,6 +19,8 @@ constexpr size_t kNurseryShare = 64;
 constexpr unsigned kChoicesMax = 64;
 
 constexpr unsigned kTraitsKindShift = 32;
+// The order of use is not the order in memory, so a restore fetches this many nodes ahead.
+constexpr size_t kRestoreLookahead = 32;
 
 }  // namespace
 
@@ -67,7 +69,9 @@ void Eviction::restore(std::span<const Slot> slots) {
   }
   boost::sort::spreadsort::integer_sort(by_age.begin(), by_age.end(),
                                         [](const auto& entry, unsigned shift) { return entry.first >> shift; });
-  for (const auto& [last_use, slot] : by_age) {
+  for (size_t i = 0; i < by_age.size(); ++i) {
+    if (i + kRestoreLookahead < by_age.size()) __builtin_prefetch(&nodes_[by_age[i + kRestoreLookahead].second]);
+    const auto [last_use, slot] = by_age[i];
     link(slot, Place::kQueue, kYoung);
     model_.begin(wait_of(slot), 1);
     now_ = last_use;
@@ -90,7 +94,7 @@ void Eviction::use(std::span<const Slot> slots) {
       stamp(*next, kind, Place::kQueue);
     }
     if (!learns_) continue;
-    model_.reuse(wait, count);
+    model_.hit(wait, count);
     model_.begin({.kind = kind, .age = 0}, count);
   }
 }
@@ -143,7 +147,7 @@ Kind Eviction::after_reuse(Kind kind) const {
 
 Kind Eviction::classify(Slot parent, const Arrival& arrival) {
   if (const std::optional<Wait> wait = ghosts_.take(arrival.identity, epoch_)) {
-    model_.reuse(*wait, 1);
+    model_.miss(*wait);
     ++returned_;
     return after_reuse(wait->kind);
   }
@@ -171,7 +175,7 @@ void Eviction::pass_time(uint64_t stored_bytes) {
   }
   epoch_objects_ = epoch_bytes_ = 0;
   ++epoch_;
-  model_.next_epoch();
+  model_.next_epoch(live_);
 }
 
 // The next object of the current choice, if it has one left.

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace kvside {
 namespace {
 
-constexpr uint32_t kEpochsPerRefit = 4;
+constexpr uint32_t kEpochsPerRefit = 2;
 // Fewer runs than this are chance, and the prior alone decides.
 constexpr uint64_t kRunsToTrust = 64;
 // The prior is recency, weighted by reuse. It is so faint that it only orders what is otherwise worth next to nothing.
@@ -17,6 +18,10 @@ constexpr float kFamilyRuns = 0.5F;
 constexpr float kBlur = 0.7F;
 // Evidence halves in four turnovers, and more slowly at high ages, where it is slow to come.
 constexpr float kHalfLifeEpochs = 4 * ReuseModel::kEpochsPerTurnover, kHalfLifeAges = 8;
+// A lead over LRU counts up to this share of the cache, so that past success cannot hide a change for long.
+constexpr float kLeadMax = 0.125F;
+// A doubt of 5% makes recency about as strong as what was learned, and evidence fade ten times as fast.
+constexpr float kRecencyPerDoubt = 3, kFadingPerDoubt = 200;
 // Keeps what fades from reaching subnormal numbers, which are slow.
 constexpr float kFaintest = 1e-9F;
 
@@ -29,6 +34,16 @@ void ReuseModel::change(Wait wait, int32_t count) {
   count = std::max(count, -open);
   open += count;
   waiting_[band_of(wait.age)][wait.kind] += count;
+}
+
+void ReuseModel::hit(Wait wait, uint32_t count) {
+  if (wait.age > lru_age_) lead_ += static_cast<float>(count);
+  reuse(wait, count);
+}
+
+void ReuseModel::miss(Wait wait) {
+  if (wait.age < lru_age_) --lead_;
+  reuse(wait, 1);
 }
 
 void ReuseModel::reuse(Wait wait, uint32_t count) {
@@ -45,7 +60,7 @@ void ReuseModel::reuse(Wait wait, uint32_t count) {
   run_length_ += count;
 }
 
-void ReuseModel::next_epoch() {
+void ReuseModel::next_epoch(size_t objects_held) {
   static_assert(start_of(kBands) == kHorizon);
   Counts entering{};
   for (unsigned band = 0; band < kBands; ++band) {
@@ -58,15 +73,29 @@ void ReuseModel::next_epoch() {
   }
   ++epoch_;
   cohort(0) = {};
+  keep_score(objects_held);
   if (epoch_ % kEpochsPerRefit != 0 || runs_ < kRunsToTrust) return;
   refit(0, kFirstReused);
   refit(kFirstReused, kKinds);
   fade();
 }
 
+// LRU would hold the youngest of the open waits, evicted or not, as many as are held now.
+void ReuseModel::keep_score(size_t objects_held) {
+  size_t younger = 0;
+  for (lru_age_ = 0; lru_age_ < 2 * kEpochsPerTurnover; ++lru_age_) {
+    younger += std::reduce(cohort(lru_age_).begin(), cohort(lru_age_).end());
+    if (younger >= objects_held) break;
+  }
+  const auto held = static_cast<float>(objects_held);
+  lead_ = std::min(lead_ * std::exp2(-1.0F / kEpochsPerTurnover), kLeadMax * held) + kFaintest;
+  doubt_ = std::max(0.0F, -lead_) / (held + 1);
+}
+
 float ReuseModel::worth(Wait wait) const {
   const int weight = wait.kind < kFirstReused ? 1 : 2 + wait.kind - kFirstReused;
-  const float prior = kPriorWorth * static_cast<float>(weight) / (static_cast<float>(wait.age) + 1);
+  const float recency = kPriorWorth * static_cast<float>(weight) + kRecencyPerDoubt * doubt_;
+  const float prior = recency / (static_cast<float>(wait.age) + 1);
   return wait.age < kHorizon ? prior + worth_[wait.kind][band_of(wait.age)] : prior;
 }
 
@@ -91,7 +120,7 @@ void ReuseModel::fade() {
   Curve kept;
   for (unsigned band = 0; band < kBands; ++band) {
     const float half_life = kHalfLifeEpochs + kHalfLifeAges * static_cast<float>(start_of(band));
-    kept[band] = std::exp2(-float{kEpochsPerRefit} / half_life);
+    kept[band] = std::exp2(-float{kEpochsPerRefit} * (1 + kFadingPerDoubt * doubt_) / half_life);
   }
   const auto faded = [](float value, float share) { return value * share + kFaintest; };
   for (Curves* curves : {&reuses_, &waited_}) {

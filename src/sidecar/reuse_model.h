@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -21,6 +22,9 @@ struct Wait {
 // Learns how often each kind of object is asked for again at each age, and from that what it is worth keeping: its hit
 // density (Beckmann et al., NSDI 2018). A rate is reuses over time waited, so waits that are abandoned or still open
 // do not bias it.
+//
+// It also keeps score against LRU. While it is behind, as after a change of traffic, it doubts what it has learned:
+// it forgets faster, and leans on recency.
 class ReuseModel {
  public:
   // The kinds below kFirstReused were never reused. They are one family, and the rest are the other.
@@ -32,9 +36,11 @@ class ReuseModel {
 
   void begin(Wait wait, uint32_t count) { change(wait, static_cast<int32_t>(count)); }
   void abandon(Wait wait, uint32_t count) { change(wait, -static_cast<int32_t>(count)); }
-  void reuse(Wait wait, uint32_t count);
+  // These end waits in a reuse: of objects that are held, and of one that was evicted.
+  void hit(Wait wait, uint32_t count);
+  void miss(Wait wait);
   void next_request() { run_length_ = 0; }
-  void next_epoch();
+  void next_epoch(size_t objects_held);
 
   // Hits for each epoch that the object is held from now on, if it is held for the best length of time.
   [[nodiscard]] float worth(Wait wait) const;
@@ -58,6 +64,8 @@ class ReuseModel {
 
   Counts& cohort(uint32_t age) { return cohorts_[(epoch_ - age) % kHorizon]; }
   void change(Wait wait, int32_t count);
+  void reuse(Wait wait, uint32_t count);
+  void keep_score(size_t objects_held);
   void refit(Kind first, Kind end);
   void fade();
   [[nodiscard]] Curve family_rates(Kind first, Kind end) const;
@@ -69,6 +77,10 @@ class ReuseModel {
   std::array<Counts, kBands> waiting_{};   // The same, by band.
   Curves reuses_{}, waited_{};             // Both fade.
   Curves worth_{};
+
+  uint32_t lru_age_ = kEpochsPerTurnover;  // LRU would hold what is younger than this.
+  float lead_ = 0;                         // Hits that LRU would have missed, less the reverse. It fades.
+  float doubt_ = 0;                        // How far the lead is below 0, as a share of the cache.
 
   // A run is the like waits that one request ends. It is one piece of evidence, however long its chain.
   Wait run_{};
