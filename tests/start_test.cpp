@@ -96,19 +96,32 @@ TEST_F(Start, UsesOnlyTheInterfaceThatItWasGiven) {
   EXPECT_EQ(report(sidecar, "stats").at("devices"), "used0");
 }
 
-TEST_F(Start, PlacesTheArenaAsAsked) {
-  if (!std::filesystem::exists("/sys/kernel/mm/transparent_hugepage")) GTEST_SKIP() << "needs huge pages";
-  Sidecar sidecar({"--size", "4MiB", "--huge-pages", "--numa-nodes", "all"}, Sidecar::Start::kLater);
+TEST_F(Start, SpreadsTheArenaOverNumaNodes) {
+  Sidecar sidecar({"--size", "4MiB", "--numa-nodes", "all"}, Sidecar::Start::kLater);
   sidecar.launch();
   if (!sidecar.await()) {
     EXPECT_TRUE(contains(sidecar.process().err(), "--numa-nodes"));
     GTEST_SKIP() << "needs mbind()";
   }
-  const auto about_arena = [&](const char* script, const char* file) {
-    return run({"awk", script, fmt::format("/proc/{}/{}", sidecar.process().pid(), file)}).out;
+  const std::string maps = fmt::format("/proc/{}/numa_maps", sidecar.process().pid());
+  EXPECT_TRUE(contains(run({"grep", "arena", maps}).out, "interleave"));
+}
+
+TEST_F(Start, GivesClientsHugePagesUnlessToldNotTo) {
+  constexpr int kCollapse = 25;
+  if (madvise(nullptr, 0, kCollapse) != 0 ||
+      !contains(run({"cat", "/sys/kernel/mm/transparent_hugepage/shmem_enabled"}).out, "[never]")) {
+    GTEST_SKIP() << "needs Linux 6.1, and a tmpfs that has huge pages only on request";
+  }
+  const auto huge_kib = [](const Words& flags) {
+    const Sidecar sidecar(flags);
+    const Client client(sidecar.dir());
+    client.store({"large"}, 32 * kMiB);
+    return std::stoul(
+        run({"awk", "/ShmemPmdMapped/ { print $2 }", fmt::format("/proc/{}/smaps_rollup", getpid())}).out);
   };
-  EXPECT_TRUE(contains(about_arena("/arena/", "numa_maps"), "interleave"));
-  EXPECT_TRUE(contains(about_arena("/arena/ { found = 1 } found && /VmFlags/ { print; exit }", "smaps"), " hg"));
+  EXPECT_GT(huge_kib({"--size", "32MiB"}), 0);
+  EXPECT_EQ(huge_kib({"--size", "32MiB", "--small-pages"}), 0);
 }
 
 }  // namespace

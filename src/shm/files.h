@@ -26,6 +26,7 @@ void resize_file(const Fd& file, uint64_t size);
 [[nodiscard]] bool back_file(const Fd& file, uint64_t offset, uint64_t size);
 
 enum class Access { kRead, kWrite };
+enum class Pages { kHuge, kSmall };
 
 // A whole file, shared. It is left out of core dumps and of forked children.
 class Mapping {
@@ -41,6 +42,8 @@ class Mapping {
   }
   // Maps pages that exist, at a fifth of the cost of touching them.
   void prefault(uint64_t offset, uint64_t size) const;
+  // Makes the pages that do not exist; huge ones only where the kernel has some. If that fails, errno says why.
+  [[nodiscard]] bool populate(uint64_t offset, uint64_t size, Pages pages) const;
 
  private:
   boost::interprocess::mapped_region region_;

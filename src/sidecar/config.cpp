@@ -73,7 +73,7 @@ void add_options(CLI::App& app, Config& config, Texts& texts) {
       ->check(seconds_from(0.01, 20));
   option("--eviction", texts.eviction, "POLICY", "learned (default) or lru")
       ->transform(CLI::IsMember({"learned", "lru"}, CLI::ignore_case));
-  app.add_flag("--huge-pages", config.transparent_huge_pages, "Ask for transparent huge pages for the arena");
+  app.add_flag("--small-pages", config.small_pages, "Do not ask for transparent huge pages for the arena");
   option("--hugetlbfs", config.hugetlbfs, "DIR", "Keep a new arena on this hugetlbfs mount");
   option("--numa-nodes", config.numa_nodes, "NODES", "Spread new arena pages over these nodes: 0, 0-1, all");
   option("--lock-wait", texts.lock_wait, "SECONDS", "How long a dying predecessor may take (default: 5)")

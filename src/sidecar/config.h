@@ -32,7 +32,7 @@ struct Config {
   EvictionPolicy eviction = EvictionPolicy::kLearned;
   Level log_level = Level::kInfo;
 
-  bool transparent_huge_pages = false;
+  bool small_pages = false;
   std::string hugetlbfs;
   std::string numa_nodes;
 

@@ -193,9 +193,6 @@ void Directory::grow_arena(const Fd& file, uint64_t filled) {
 }
 
 void Directory::place_pages() const {
-  if (config_.transparent_huge_pages && madvise(arena_.data(), arena_.size(), MADV_HUGEPAGE) != 0) {
-    throw_errno("--huge-pages is not possible here");
-  }
   if (config_.numa_nodes.empty()) return;
   const std::unique_ptr<bitmask, decltype(&numa_bitmask_free)> nodes(
       numa_available() == 0 ? numa_parse_nodestring(config_.numa_nodes.c_str()) : nullptr, numa_bitmask_free);
@@ -209,7 +206,9 @@ void Directory::place_pages() const {
 // Unlike fallocate(), which locks the file, page faults run in parallel.
 void Directory::fill(uint64_t from) const {
   Time next_log = Clock::now() + std::chrono::seconds(2);
-  for (uint64_t round = from; round < arena_.size(); round += kFillRoundBytes) {
+  if (from == arena_.size()) return;
+  const Pages pages = config_.small_pages ? Pages::kSmall : Pages::kHuge;
+  for (uint64_t round = from - from % kFillPieceBytes; round < arena_.size(); round += kFillRoundBytes) {
     check_stop_();
     if (Clock::now() >= next_log) {
       log(Level::kInfo, "filling the arena: {} of {}", format_size(round), format_size(arena_.size()));
@@ -219,7 +218,7 @@ void Directory::fill(uint64_t from) const {
     std::atomic<int> failure = 0;
     parallel_for((end - round + kFillPieceBytes - 1) / kFillPieceBytes, kFillThreadsMax, [&](size_t piece) {
       const uint64_t at = round + piece * kFillPieceBytes;
-      if (madvise(arena_.data() + at, std::min(kFillPieceBytes, end - at), MADV_POPULATE_WRITE) != 0) failure = errno;
+      if (!arena_.populate(at, std::min(kFillPieceBytes, end - at), pages)) failure = errno;
     });
     if (failure == EINVAL) throw Error(KVS_SYSTEM, "cannot fill the arena: that needs Linux 5.14 or later");
     if (failure != 0) {

@@ -77,9 +77,12 @@ double Stocked::time_put() {
 }
 
 Buffer::Buffer(size_t bytes) {
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-  if (memory == MAP_FAILED) throw_errno("cannot get a buffer of {} bytes", bytes);
-  bytes_ = {static_cast<char*>(memory), bytes};
+  const Fd file(memfd_create("buffer", MFD_CLOEXEC));
+  resize_file(file, bytes);
+  mapping_ = Mapping(file, Access::kWrite);
+  if (madvise(data(), bytes, MADV_DOFORK) != 0 || !mapping_.populate(0, bytes, Pages::kHuge)) {
+    throw_errno("cannot get a buffer of {} bytes", bytes);
+  }
 }
 
 void Buffer::fill() const {

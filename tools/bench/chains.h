@@ -7,6 +7,7 @@
 #include "bench/rows.h"
 #include "rig/client.h"
 #include "rig/sidecar.h"
+#include "shm/files.h"
 
 namespace kvside::bench {
 
@@ -59,21 +60,18 @@ class Stocked {
   uint64_t stored_ = 0;
 };
 
-// Touched memory, which forked children share. Like an arena, it is made of the kernel's shared pages.
+// Touched memory, which forked children share. It has the same kind of pages as an arena.
 class Buffer {
  public:
   explicit Buffer(size_t bytes);
-  Buffer(const Buffer&) = delete;
-  Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { munmap(bytes_.data(), bytes_.size()); }
 
-  [[nodiscard]] char* data() const { return bytes_.data(); }
-  [[nodiscard]] size_t size() const { return bytes_.size(); }
+  [[nodiscard]] char* data() const { return mapping_.data(); }
+  [[nodiscard]] size_t size() const { return mapping_.size(); }
   // Gives every word another value.
   void fill() const;
 
  private:
-  std::span<char> bytes_;
+  Mapping mapping_;
 };
 
 }  // namespace kvside::bench
