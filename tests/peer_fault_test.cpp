@@ -34,8 +34,8 @@ class PeerFaultTest : public testing::Test {
   const Words keys_ = numbered("k", 8);
   Port near_port_, far_port_;
   Faults near_faults_, far_faults_;
-  Sidecar far_{patient_peer_flags("4MiB", far_port_, {}), Sidecar::Start::kNow, far_faults_.command()};
-  Sidecar near_{patient_peer_flags("8MiB", near_port_, {&far_port_}), Sidecar::Start::kNow, near_faults_.command()};
+  Sidecar far_{patient_peer_flags("8MiB", far_port_, {}), Sidecar::Start::kNow, far_faults_.command()};
+  Sidecar near_{patient_peer_flags("16MiB", near_port_, {&far_port_}), Sidecar::Start::kNow, near_faults_.command()};
   Client here_{near_.dir()}, there_{far_.dir()};
 };
 

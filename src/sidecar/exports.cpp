@@ -73,7 +73,9 @@ void Exports::serve(ucx::Asked ask) {
   for (const uint32_t entry : ticket->entries) {
     if (entry >= lease->entries.size() || lease->entries[entry] == kNoSlot) return engine_.refuse(ask);
     const ObjectRecord& object = store_.objects[lease->entries[entry]];
-    ranges.push_back({object.offset, object.size});
+    // A batch usually lies in one piece, and then its small objects need no packing.
+    if (ranges.empty() || ranges.back().offset + ranges.back().size != object.offset) ranges.push_back({object.offset});
+    ranges.back().size += object.size;
     bytes += object.size;
   }
   bytes_served_ += bytes;

@@ -7,6 +7,13 @@
 #include <array>
 
 namespace kvside::ucx {
+namespace {
+
+// In the middle of a stream the thread naps, and does not have every packet wake it. That spares the sending CPU an
+// interrupt for each, and takes the packets in larger batches.
+constexpr std::chrono::microseconds kNap{10}, kStreamGap{300};
+
+}  // namespace
 
 Engine::Engine(std::span<char> arena, const SocketAddress& address, const std::vector<std::string>& devices,
                Millis stall)
@@ -66,6 +73,7 @@ void Engine::run() {
   pthread_setname_np(pthread_self(), "kvsided-ucx");
   std::vector<std::function<void()>> commands;
   std::vector<Landed> landed;
+  Time last_active;
   while (!stopping_) {
     {
       const std::lock_guard lock(mutex_);
@@ -90,10 +98,15 @@ void Engine::run() {
       has_news_.raise();
     }
 
-    if (active || !worker_.arm()) continue;
-    std::array<pollfd, 2> fds{{{worker_.fd(), POLLIN, 0}, {has_commands_.fd(), POLLIN, 0}}};
-    poll(fds.data(), fds.size(), timeout_until(due, now));
-    if (fds[1].revents != 0) has_commands_.clear();
+    if (active) {
+      last_active = now;
+    } else if (now - last_active < kStreamGap) {
+      std::this_thread::sleep_for(kNap);
+    } else if (worker_.arm()) {
+      std::array<pollfd, 2> fds{{{worker_.fd(), POLLIN, 0}, {has_commands_.fd(), POLLIN, 0}}};
+      poll(fds.data(), fds.size(), timeout_until(due, now));
+      if (fds[1].revents != 0) has_commands_.clear();
+    }
   }
 }
 

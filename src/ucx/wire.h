@@ -14,7 +14,7 @@
 namespace kvside::ucx {
 
 constexpr unsigned kAskMessage = 1, kFragmentMessage = 2;
-constexpr size_t kFragmentBytes = size_t{256} << 10U;
+constexpr size_t kFragmentBytes = size_t{512} << 10U;
 constexpr size_t kTicketBytesMax = size_t{2} << 20U;
 
 struct AskHeader {
