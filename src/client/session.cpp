@@ -96,10 +96,11 @@ Answer Session::exchange(const Request& request, Time deadline) {
   return answer;
 }
 
-Answer Session::exchange(Dialer& dialer, std::string_view frame, Time deadline) const {
+Answer Session::exchange(Dialer& dialer, std::string_view frame, Time deadline) {
   Answer answer;
   uint64_t sent_on = 0;  // The connection that carries the request.
   bool was_sent = false;
+  bool has_spun = false;
   do {
     dialer.update();
     if (dialer.connected() && sent_on != dialer.connections()) {
@@ -109,9 +110,13 @@ Answer Session::exchange(Dialer& dialer, std::string_view frame, Time deadline) 
     }
     const Time until = std::min(deadline, Clock::now() + kSlice);
     if (sent_on != 0) {
-      // A blocking receive makes fewer system calls than a poll does.
-      dialer.socket.set(zmq::sockopt::rcvtimeo, dialer.connected() ? timeout_until(until) : 0);
-      if (auto message = dialer.receive(zmq::recv_flags::none)) {
+      auto message = std::exchange(has_spun, true) ? std::nullopt : spinner_.spin([&] { return dialer.receive(); });
+      if (!message) {
+        // A blocking receive makes fewer system calls than a poll does.
+        dialer.socket.set(zmq::sockopt::rcvtimeo, dialer.connected() ? timeout_until(until) : 0);
+        message = dialer.receive(zmq::recv_flags::none);
+      }
+      if (message) {
         answer.frame = std::make_unique<zmq::message_t>(std::move(*message));
         decode(answer.frame->to_string_view(), answer.reply);
         return answer;

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "client/presence.h"
+#include "client/spinner.h"
 #include "client/view.h"
 #include "protocol/dialer.h"
 
@@ -45,7 +46,7 @@ class Session {
 
  private:
   Answer exchange(const Request& request, Time deadline);
-  Answer exchange(Dialer& dialer, std::string_view frame, Time deadline) const;
+  Answer exchange(Dialer& dialer, std::string_view frame, Time deadline);
   void attach(Time deadline);
   std::shared_ptr<const View> view_for(const Reply& reply);
   [[noreturn]] void throw_timeout(bool connected) const;
@@ -57,6 +58,7 @@ class Session {
   bool prefault_all_;
   zmq::context_t context_;
   std::atomic<uint64_t> last_request_id_ = 0;
+  Spinner spinner_;
 
   std::mutex opening_mutex_;  // Lets one thread at a time map a new view.
   mutable std::mutex mutex_;  // Guards the rest.

@@ -186,7 +186,7 @@ class Parser : public msgpack::null_visitor {
 
  private:
   template <class T>
-  T* target(unsigned depth) const {
+  [[nodiscard]] T* target(unsigned depth) const {
     T* const* value = std::get_if<T*>(&field_.value);
     return value != nullptr && depth_ == depth && !at_name_ ? *value : nullptr;
   }
