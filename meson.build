@@ -36,7 +36,7 @@ library_rpath = '$ORIGIN/..' / get_option('libdir')
 subdir('src')
 subdir('tools')
 
-kvsided = executable('kvsided', no_faults, dependencies: sidecar_dep, install: true)
+kvsided = executable('kvsided', no_faults, dependencies: kvsided_dep, install: true)
 kvctl = executable('kvctl', kvctl_sources,
   dependencies: [boost_dep, cli11_dep, json_dep, kvside_dep, trace_dep], install: true, install_rpath: library_rpath)
 kvside_bench = executable('kvside-bench', no_faults, bench_sources,

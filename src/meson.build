@@ -59,7 +59,6 @@ sidecar_lib = static_library('sidecar',
     'sidecar/fetch.cpp',
     'sidecar/link.cpp',
     'sidecar/log.cpp',
-    'sidecar/main.cpp',
     'sidecar/peers.cpp',
     'sidecar/reactor.cpp',
     'sidecar/reports.cpp',
@@ -74,3 +73,5 @@ sidecar_lib = static_library('sidecar',
   ),
   dependencies: sidecar_deps)
 sidecar_dep = declare_dependency(link_with: sidecar_lib, dependencies: sidecar_deps)
+kvsided_dep = declare_dependency(dependencies: sidecar_dep,
+  link_with: static_library('main', 'sidecar/main.cpp', dependencies: sidecar_deps))

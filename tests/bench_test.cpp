@@ -30,9 +30,9 @@ TEST(Compare, MovesAndChecksBytesThroughKvsideAlone) {
   }
   const Scratch scratch;
   const std::string build = std::filesystem::path(program("kvsided")).parent_path();
-  const Outcome outcome =
-      run({"env", "KVSIDE_BUILD_DIR=" + build, KVSIDE_SOURCE_DIR "/tools/compare", "lookup-128", "put-2MiB",
-           "pull-2MiB", "trace-hits", "--rivals=", "--rounds=1", "--requests=50", "--scratch", scratch / ""});
+  const Outcome outcome = run({"env", "KVSIDE_BUILD_DIR=" + build, std::string(KVSIDE_SOURCE_DIR) + "/tools/compare",
+                               "lookup-128", "put-2MiB", "pull-2MiB", "trace-hits", "--rivals=", "--rounds=1",
+                               "--requests=50", "--scratch", scratch / ""});
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   for (const char* row : {"| Lookup, 128 keys", "| Put, 2 MiB", "| Pull, 2 MiB", "| Trace, of all blocks"}) {
     EXPECT_TRUE(contains(outcome.out, row));

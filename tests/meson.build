@@ -1,4 +1,4 @@
-kvsided_faulty = executable('kvsided-faulty', 'faults.cpp', dependencies: sidecar_dep)
+kvsided_faulty = executable('kvsided-faulty', 'faults.cpp', dependencies: kvsided_dep)
 
 harness_deps = [dependency('gtest'), json_dep, rig_dep, store_dep, trace_dep]
 harness_dep = declare_dependency(dependencies: harness_deps, link_with: static_library('harness', 'harness.cpp',

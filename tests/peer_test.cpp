@@ -227,7 +227,7 @@ TEST(PeersTest, APeerMayStartLaterAndBeGivenByName) {
 
 TEST(PeersTest, OneListServesEveryNodeAndAPullUsesSeveralLinks) {
   const std::array<Port, 3> ports;
-  const std::vector<const Port*> all{&ports[0], &ports[1], &ports[2]};
+  const std::vector<const Port*> all{&ports.at(0), &ports.at(1), &ports.at(2)};
   const Sidecar left(patient_peer_flags("8MiB", ports[0], all)), right(patient_peer_flags("8MiB", ports[1], all));
   const Sidecar reader(patient_peer_flags("8MiB", ports[2], all));
   Client(left.dir()).store({"k0", "k2"}, kMiB);

@@ -36,7 +36,7 @@ class Protocol : public testing::Test {
     request.emplace("id", ++last_id_);
     std::string frame;
     Map::to_msgpack(request, frame);
-    const Map reply = exchange(frame);
+    Map reply = exchange(frame);
     EXPECT_EQ(reply.value("id", Map(0)), request["id"]);
     return reply;
   }

@@ -215,7 +215,7 @@ class Parser : public msgpack::null_visitor {
   }
 
   // A value that nothing above took. That is right only inside an unknown field.
-  bool other() const {  // NOLINT(modernize-use-nodiscard)
+  bool other() const {
     if (depth_ == 0) throw Error(KVS_INVALID, "the message is not a map");
     if (at_name_) throw Error(KVS_INVALID, "the name of a field is not a string");
     if (!field_.name.empty()) throw Error(KVS_INVALID, "the field {:?} has the wrong type", field_.name);

@@ -188,7 +188,8 @@ Slot Eviction::chosen() const {
 std::optional<Eviction::Choice> Eviction::choose(bool by_worth) const {
   std::optional<Choice> least;
   float least_worth = 0;
-  for (Kind kind = 0; kind < (learns_ ? ReuseModel::kKinds : 1); ++kind) {
+  const Kind kinds = learns_ ? ReuseModel::kKinds : 1;
+  for (Kind kind = 0; kind < kinds; ++kind) {
     if (queues_[kind][kOld] == kNoSlot) continue;
     for (const End end : {kOld, kYoung}) {
       const Slot slot = queues_[kind][end];

@@ -8,7 +8,7 @@ namespace {
 
 constexpr size_t kLeasesMax = 16384;
 constexpr uint64_t kLifeMsDefault = 3000, kLifeMsMax = 60'000;
-constexpr Millis kCheckInterval{100};
+constexpr Millis kExpiryInterval{100};
 
 Time expiry(const Request& request, Time now) {
   return now + Millis(request.timeout_ms == 0 ? kLifeMsDefault : std::min(request.timeout_ms, kLifeMsMax));
@@ -90,7 +90,7 @@ void Exports::end(HoldId id) {
 
 Time Exports::tick(Time now) {
   if (now >= next_check_) {
-    next_check_ = now + kCheckInterval;
+    next_check_ = now + kExpiryInterval;
     for (auto next = leases_.begin(); next != leases_.end();) {
       if (const auto& [id, lease] = *next++; now >= lease.expiry) end(id);
     }

@@ -68,11 +68,11 @@ class Fetch {
   struct Item {
     enum class State { kFlying, kLanded, kFailed };
 
-    size_t entry;         // In our lease.
-    uint32_t peer_entry;  // In the peer's.
-    size_t offer;
-    Extent extent;
-    uint64_t identity;
+    size_t entry = 0;         // In our lease.
+    uint32_t peer_entry = 0;  // In the peer's.
+    size_t offer = 0;
+    Extent extent{};
+    uint64_t identity = 0;
     Slot slot = kNoSlot;  // Pinned by this fetch until it is committed, or its transfer has ended.
     State state = State::kFlying;
   };

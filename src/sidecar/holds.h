@@ -16,7 +16,7 @@ constexpr size_t kHoldsPerOwnerMax = 65536;
 
 struct HoldId {
   uint64_t owner, id;
-  auto operator<=>(const HoldId&) const = default;
+  auto operator<=>(const HoldId&) const = default;  // NOLINT(modernize-use-nullptr): clang-tidy 14 misreads <=>.
 };
 
 struct Hold {

@@ -166,7 +166,7 @@ ReuseModel::Curve ReuseModel::densities(const Curve& rates) {
     float hits, epochs;
     float unused;  // The share that is still waiting at its end.
   };
-  std::array<Stay, kBands> following;
+  std::array<Stay, kBands> following{};
   size_t count = 0;
   Curve best;
   for (unsigned band = kBands; band-- > 0;) {

@@ -29,7 +29,7 @@ class Reads {
   };
   struct Read {
     Landing landing;
-    uint64_t remote, channel;
+    uint64_t remote = 0, channel = 0;
   };
 
   Worker& worker_;

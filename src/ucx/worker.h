@@ -53,7 +53,7 @@ class Worker {
 
  private:
   struct Channel {
-    ucp_ep_h endpoint;
+    ucp_ep_h endpoint = nullptr;
     unsigned sends = 0;
   };
   struct Send;

@@ -66,7 +66,7 @@ void chat(Source& source, size_t until, Trace& trace) {
   std::multimap<size_t, Chain> returning;
   while (trace.size() < until) {
     const bool returns = !returning.empty() && returning.begin()->first <= trace.size();
-    Chain history = returns ? std::move(returning.extract(returning.begin()).mapped()) : system_prompts.pick();
+    Chain history = returns ? std::move(returning.extract(returning.begin()).mapped()) : Chain(system_prompts.pick());
     history = source.extend(std::move(history), source.skewed(1, returns ? 3 : 6));
     // A prompt ends inside a block, so the next turn has another in that place.
     trace.push_back(source.extend(history, 1));

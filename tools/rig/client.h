@@ -42,8 +42,8 @@ class Lease {
 };
 
 struct Reservation {
-  kvs_status status;
-  kvs_id id;
+  kvs_status status = KVS_OK;
+  kvs_id id = 0;
   std::vector<kvs_slot> slots;
 };
 
