@@ -194,6 +194,23 @@ TEST_F(OneNode, CountsTenAskedAndThreeHit) {
   EXPECT_EQ(one_.stat("keys_hit"), 3);
 }
 
+TEST(Room, RetriesOfAPutThatCannotFitLeaveTheCacheAlone) {
+  const Sidecar sidecar({"--size", "4MiB"});
+  const Client client(sidecar.dir());
+  Words scattered;
+  for (size_t first = 0; first < 1024; first += 64) {
+    client.store(numbered("k", 64, first), 4 * kKiB);
+    scattered.push_back(fmt::format("k{}", first));
+  }
+  const std::string large = pattern("large", 256 * kKiB);
+  {
+    const Lease held = client.lock(scattered, KVS_QUERY_EACH);
+    for (int attempt = 0; attempt < 16; ++attempt) ASSERT_EQ(client.put({"large"}, {large}), KVS_NO_ROOM);
+    EXPECT_GE(client.stat("objects"), 1024 - 64 - 16);
+  }
+  EXPECT_EQ(client.put({"large"}, {large}), KVS_OK);
+}
+
 TEST(Room, ALargeObjectAmongSmallOnesEvictsLittle) {
   constexpr size_t kSmall = 64 * kKiB, kCount = 4096;
   const Sidecar sidecar({"--size", "256MiB"});

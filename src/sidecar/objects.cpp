@@ -212,16 +212,23 @@ Slot Objects::take_slot(uint32_t spared_chain) {
 
 // Takes the policy's victims up to the size wanted. If they leave no hole that large, it clears one near the last.
 bool Objects::make_room(uint64_t bytes, uint32_t spared_chain) {
+  if (allocator_.fits(bytes)) return true;
+  // Where held objects leave no run this long, a caller that keeps trying must not empty the cache for nothing.
+  const bool is_retry = bytes >= refused_bytes_ && allocator_.free_bytes() >= bytes;
+  const uint64_t allowed = is_retry ? 1 : bytes;
   Allocator::Block hole = 0;
-  for (uint64_t evicted = 0; !allocator_.fits(bytes);) {
-    // All chains may share one root, so only the policy can tell that nothing but a prefix is left to take.
-    if (evicted >= bytes) return evict_run(hole, bytes, 0);
+  uint64_t evicted = 0;
+  while (evicted < allowed && !allocator_.fits(bytes)) {
     const Slot victim = eviction_.victim(spared_chain);
-    if (victim == kNoSlot) return evict_run(hole, bytes, spared_chain);
+    if (victim == kNoSlot) break;
     evicted += extent_bytes(table_[victim].size);
     hole = evict(victim);
   }
-  return true;
+  // All chains may share one root, so only the policy can tell that nothing but a prefix is left to take.
+  const bool has_room = allocator_.fits(bytes) || evict_run(hole, bytes, evicted < allowed ? spared_chain : 0);
+  if (!has_room) refused_bytes_ = std::min(refused_bytes_, bytes);
+  if (has_room && bytes >= refused_bytes_) refused_bytes_ = UINT64_MAX;
+  return has_room;
 }
 
 // Finds adjacent blocks that can all go and span `bytes`, and only then evicts them.

@@ -88,6 +88,7 @@ class Objects {
   std::vector<Slot> orphans_;  // Found at start-up in a state that needs a pin.
   uint64_t unswept_ = 0;       // Live objects of flushed namespaces.
   Slot sweep_cursor_ = 0;
+  uint64_t refused_bytes_ = UINT64_MAX;  // The least that found no room, until as much finds some.
 };
 
 }  // namespace kvside
