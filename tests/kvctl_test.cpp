@@ -17,6 +17,16 @@ class Kvctl : public testing::Test {
   Scratch scratch_;
 };
 
+TEST_F(Kvctl, ReportsAtTheLimitOfNamespacesAndDoesNotVerifyOnlySome) {
+  const Sidecar sidecar({"--size", "1MiB", "--max-objects", "8192"});
+  Client client(sidecar.dir());
+  const std::string long_name(1000, 'n');
+  for (size_t i = 0; client.use(long_name + std::to_string(i)) == KVS_OK; ++i) client.store({"k"}, 1);
+  EXPECT_TRUE(fails(kvctl(sidecar, {"ls"}), 3, "another namespace"));
+  for (const char* command : {"ping", "stats", "namespaces"}) EXPECT_EQ(kvctl(sidecar, {command}).status, 0) << command;
+  EXPECT_TRUE(fails(kvctl(sidecar, {"verify"}), 3, "-n"));
+}
+
 TEST_F(Kvctl, StoresAFileAndKeepsItsFirstBytes) {
   const std::string bytes = pattern("file", 100'001);
   EXPECT_EQ(ctl({"put", "k", scratch_.write("file", bytes)}).status, 0);

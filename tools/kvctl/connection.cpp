@@ -21,18 +21,25 @@ void check(kvs_status status) {
   if (status != KVS_OK) throw kvside::Error(status, "{}", kvs_last_error());
 }
 
-Connection::Connection(const Endpoint& endpoint) {
+Connection::Connection(const Endpoint& endpoint) : space_name_(endpoint.space) {
   const kvs_options options{.struct_size = sizeof(kvs_options), .timeout_ms = endpoint.timeout_ms};
   kvs_client* client = nullptr;
   check(kvs_connect(endpoint.dir.empty() ? nullptr : endpoint.dir.c_str(), &options, &client));
   client_.reset(client);
-  use_namespace(endpoint.space);
 }
 
 void Connection::use_namespace(const std::string& name) {
-  kvs_namespace* space = nullptr;
-  check(kvs_open_namespace(client(), name.c_str(), nullptr, &space));
-  space_.reset(space);
+  space_name_ = name;
+  space_.reset();
+}
+
+kvs_namespace* Connection::space() const {
+  if (!space_) {
+    kvs_namespace* space = nullptr;
+    check(kvs_open_namespace(client(), space_name_.c_str(), nullptr, &space));
+    space_.reset(space);
+  }
+  return space_.get();
 }
 
 kvs_batch Connection::batch(std::span<const kvs_bytes> keys, kvs_bytes parent) const {

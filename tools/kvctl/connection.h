@@ -31,7 +31,8 @@ class Connection {
 
   void use_namespace(const std::string& name);
   [[nodiscard]] kvs_client* client() const { return client_.get(); }
-  [[nodiscard]] kvs_namespace* space() const { return space_.get(); }
+  // Opens it on first use, so that reports work while the sidecar has no room for another namespace.
+  [[nodiscard]] kvs_namespace* space() const;
 
   [[nodiscard]] kvs_batch batch(std::span<const kvs_bytes> keys, kvs_bytes parent = {}) const;
   [[nodiscard]] size_t lookup(std::span<const kvs_bytes> keys) const;
@@ -42,7 +43,8 @@ class Connection {
 
  private:
   std::unique_ptr<kvs_client, void (*)(kvs_client*)> client_{nullptr, kvs_close};
-  std::unique_ptr<kvs_namespace, void (*)(kvs_namespace*)> space_{nullptr, kvs_close_namespace};
+  std::string space_name_;
+  mutable std::unique_ptr<kvs_namespace, void (*)(kvs_namespace*)> space_{nullptr, kvs_close_namespace};
 };
 
 class Lease {

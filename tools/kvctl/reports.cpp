@@ -2,6 +2,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "commands.h"
 #include "keys.h"
 
@@ -28,7 +29,12 @@ Record to_record(const Json& object) {
 }  // namespace
 
 int run_ping(const Arguments& arguments) {
-  check(kvs_ping(Connection(arguments.endpoint).client()));
+  try {
+    check(kvs_ping(Connection(arguments.endpoint).client()));
+  } catch (const kvside::Error& error) {
+    // A sidecar with no room for another session has answered too.
+    if (error.status() != KVS_LIMIT) throw;
+  }
   confirm(arguments.style, {{"ready", true}}, "the sidecar is ready");
   return kExitDone;
 }
@@ -58,6 +64,9 @@ uint64_t capacity_bytes(const Connection& connection) {
 
 std::vector<std::string> namespace_names(const Connection& connection) {
   const Json report = Json::parse(connection.report("namespaces"));
+  if (report.value("truncated", false)) {
+    throw kvside::Error(KVS_NO_ROOM, "there are more namespaces than the sidecar lists; name each with -n");
+  }
   std::vector<std::string> names;
   for (const Json& row : report.at("namespaces")) names.push_back(decode_hex(row.at("name_hex").get<std::string>()));
   return names;
