@@ -96,6 +96,51 @@ TEST_F(Start, UsesOnlyTheInterfaceThatItWasGiven) {
   EXPECT_EQ(report(sidecar, "stats").at("devices"), "used0");
 }
 
+TEST_F(Start, ATakenPortLeavesTheCacheAsItWas) {
+  const Port port;
+  const Sidecar other({"--size", "1MiB", "--listen", port.address()});
+  Sidecar sidecar({"--size", "1MiB"});
+  Client(sidecar.dir()).store({"k"}, kKiB);
+  sidecar.stop();
+  const Words command{program("kvsided"), "--dir", sidecar.dir(), "--size=2m", "--wipe", "--listen", port.address()};
+  EXPECT_TRUE(fails(run(command), 1, port.address()));
+  sidecar.start();
+  EXPECT_EQ(sidecar.stat("objects"), 1);
+}
+
+TEST_F(Start, APeerWhoseHostIsOffCountsAsSilent) {
+  if (!can_isolate("--net")) GTEST_SKIP() << "needs a network namespace";
+  Words command = isolated("--net", R"(PATH=$PATH:/usr/sbin:/sbin
+    mount -t sysfs sysfs /sys
+    ip link add used0 type veth peer name other0
+    ip address add 192.0.2.1/24 dev used0
+    for link in lo used0 other0; do ip link set $link up; done
+    until ip -brief link show used0 | grep -q ' UP '; do :; done
+    exec "$@")");
+  command.push_back(program("kvsided"));
+  // ARP gives up long before the timeout does.
+  const Sidecar sidecar({"--size=1m", "--listen=192.0.2.1:7070", "--peer=192.0.2.9:7070", "--peer-timeout=20"},
+                        Sidecar::Start::kNow, command);
+  const auto state = [&] { return report(sidecar, "peers").at("peers").at(0).at("state"); };
+  ASSERT_TRUE(eventually([&] { return state() != "connecting"; }));
+  EXPECT_EQ(state(), "silent");
+}
+
+TEST_F(Start, ANameThatNeverResolvesHoldsUpNoOtherPeer) {
+  if (!can_isolate("--mount")) GTEST_SKIP() << "needs a mount namespace";
+  const Port far_port, near_port;
+  const Sidecar far(patient_peer_flags("1MiB", far_port, {}));
+  Client(far.dir()).store({"k"}, kKiB);
+  // The only source of names is a pipe that nobody writes.
+  Words command = isolated("--mount", R"(mkfifo "$1"; mount --bind "$1" /etc/hosts
+    mount --bind "$2" /etc/nsswitch.conf; shift 2; exec "$@")");
+  command.insert(command.end(), {scratch_ / "hosts", scratch_.write("nsswitch", "hosts: files\n"), program("kvsided"),
+                                 "--peer=stuck.invalid:7070"});
+  Sidecar near(patient_peer_flags("1MiB", near_port, {&far_port}), Sidecar::Start::kNow, command);
+  EXPECT_TRUE(holds_patterns(Client(near.dir()).lock({"k"}), {"k"}, kKiB));
+  EXPECT_EQ(near.stop(), 0);
+}
+
 TEST_F(Start, SpreadsTheArenaOverNumaNodes) {
   Sidecar sidecar({"--size", "4MiB", "--numa-nodes", "all"}, Sidecar::Start::kLater);
   sidecar.launch();

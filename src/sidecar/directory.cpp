@@ -58,7 +58,7 @@ Directory::Directory(const Config& config, std::function<void()> check_stop)
 
 Directory::~Directory() {
   std::error_code ignored;
-  if (!made_lock_ || fs::exists(paths_.records, ignored)) return;
+  if (!made_lock_ || (records_ && fs::exists(paths_.records, ignored))) return;
   fs::remove(paths_.lock, ignored);
   if (made_dir_) fs::remove(paths_.dir, ignored);
 }

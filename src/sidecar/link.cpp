@@ -1,5 +1,7 @@
 #include "sidecar/link.h"
 
+#include <thread>
+
 #include "base/fault.h"
 #include "sidecar/log.h"
 
@@ -8,12 +10,26 @@ namespace {
 
 // A refusal comes back at once, so it only needs enough of a pause to keep a flood of locks from repeating it.
 constexpr Millis kAfterRefusal{5};
-// A hello can be lost for good, as when a name did not resolve.
-constexpr Millis kProbeLife{3000}, kProbeLifeLeast{100};
+// A hello can be lost for good. This outlasts the three seconds in which ARP gives up on a host.
+constexpr Millis kProbeLife{4000};
+// An attempt that takes longer than this to fail was not refused: the host is off, or its name server is.
+constexpr Millis kRefusalLongest{100};
+constexpr std::string_view kTooSlow = "it did not answer in time";
 constexpr unsigned kRestDoublingsMax = 5;
 constexpr unsigned kRepliesPerTurn = 32;
 
 }  // namespace
+
+struct Link::Resolution {
+  Signal signal;
+  std::atomic<bool> has_ended = false;
+  std::string host, error;
+};
+
+Link::~Link() {
+  hang_up();
+  if (resolution_) shared_.reactor.forget(resolution_->signal.fd());
+}
 
 bool Link::wake(Time now) {
   if (state_ == State::kDown && now >= retry_at_) dial(State::kConnecting, now);
@@ -22,14 +38,14 @@ bool Link::wake(Time now) {
 
 void Link::retry(Time now) {
   retry_at_ = now;
-  if (state_ == State::kSilent && now - dialed_ > kProbeLifeLeast) dial(State::kSilent, now);
+  if (state_ == State::kSilent && now - dialed_ > kRefusalLongest) dial(State::kSilent, now);
 }
 
 bool Link::send(Request request, Time now) {
   request.session = shared_.incarnation;
   shared_.reactor.nudge(dialer_->socket.get(zmq::sockopt::fd));
   if (!dialer_->send(encode(request))) return false;
-  if (awaited_++ == 0) deadline_ = now + (state_ == State::kSilent ? kProbeLife : shared_.timeout);
+  if (awaited_++ == 0) deadline_ = now + shared_.timeout;
   return true;
 }
 
@@ -46,26 +62,63 @@ void Link::transfer_broke(Time now) {
 }
 
 void Link::tick(Time now) {
-  if (now >= deadline()) lose(State::kSilent, "it did not answer in time", now);
+  if (now >= deadline()) lose(State::kSilent, kTooSlow, now);
 }
 
+// A name can take any time to resolve. ZeroMQ would do that on the thread that all links share, so it gets none.
 void Link::dial(State state, Time now) {
   hang_up();
   state_ = state;
+  deadline_ = now + (state == State::kSilent ? kProbeLife : shared_.timeout);
+  if (resolution_) return;
   dialed_ = now;
   try {
-    dialer_ = std::make_unique<Dialer>(shared_.context, zmq::socket_type::dealer, "tcp://" + address_.text(),
-                                       Dialer::Redial::kNever);
-  } catch (const zmq::error_t& error) {
+    auto resolution = std::make_shared<Resolution>();
+    std::thread([resolution, host = address_.host] {
+      try {
+        resolution->host = ucx::SocketAddress(host, 0).host();
+      } catch (const Error& error) {
+        resolution->error = error.what();
+      }
+      resolution->has_ended = true;
+      resolution->signal.raise();
+    }).detach();
+    shared_.reactor.watch(resolution->signal.fd(), [this] { return resolution_->has_ended && connect(); });
+    resolution_ = std::move(resolution);
+  } catch (const std::exception& error) {
     log(Level::kWarning, "cannot connect to peer {}: {}", address_.text(), error.what());
     state_ = State::kDown;
     retry_at_ = now + kProbeLife;
-    return;
+  }
+}
+
+bool Link::connect() {
+  const std::shared_ptr<Resolution> found = std::exchange(resolution_, nullptr);
+  shared_.reactor.forget(found->signal.fd());
+  try {
+    if (found->host.empty()) throw Error(KVS_PEER_FAILED, "{}", found->error);
+    dialer_ = std::make_unique<Dialer>(shared_.context, zmq::socket_type::dealer,
+                                       "tcp://" + Address{found->host, address_.port}.text(), Dialer::Redial::kNever);
+  } catch (const std::exception& error) {
+    fail(error.what(), Clock::now());
+    return false;
   }
   for (zmq::socket_t* socket : {&dialer_->socket, &dialer_->monitor}) {
     shared_.reactor.watch(socket->get(zmq::sockopt::fd), [this] { return receive(); });
   }
-  send({.verb = "hello", .version = kProtocolVersion, .oldest_version = kOldestProtocolVersion}, now);
+  // The hello keeps the deadline that dial() set.
+  awaited_ = 1;
+  (void)dialer_->send(encode(Request{.verb = "hello",
+                                     .session = shared_.incarnation,
+                                     .version = kProtocolVersion,
+                                     .oldest_version = kOldestProtocolVersion}));
+  return false;
+}
+
+// Locks try a peer again only where that costs them nothing.
+void Link::fail(std::string_view cause, Time now) {
+  const bool was_slow = state_ != State::kUp && now - dialed_ > kRefusalLongest;
+  lose(was_slow ? State::kSilent : State::kDown, was_slow ? kTooSlow : cause, now);
 }
 
 void Link::hang_up() {
@@ -92,7 +145,7 @@ bool Link::receive() {
     const std::optional<zmq::message_t> frame = dialer_->receive();
     if (!frame) {
       dialer_->update();
-      if (dialer_->has_failed()) lose(State::kDown, "the connection was refused or closed", now);
+      if (dialer_->has_failed()) fail("the connection was refused or closed", now);
       return false;
     }
     try {

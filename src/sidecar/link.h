@@ -43,7 +43,7 @@ class Link {
   Link(const Shared& shared, Address address) : shared_(shared), address_(std::move(address)) {}
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
-  ~Link() { hang_up(); }
+  ~Link();
 
   // Connects if that is due, and returns whether a lock should count on this link.
   bool wake(Time now);
@@ -57,7 +57,7 @@ class Link {
 
   // Acts on the deadline, if that has passed.
   void tick(Time now);
-  [[nodiscard]] Time deadline() const { return awaited_ != 0 ? deadline_ : Time::max(); }
+  [[nodiscard]] Time deadline() const { return awaited_ != 0 || resolution_ ? deadline_ : Time::max(); }
 
   [[nodiscard]] State state() const { return state_; }
   [[nodiscard]] const Address& address() const { return address_; }
@@ -67,7 +67,11 @@ class Link {
   uint64_t bytes_pulled = 0;
 
  private:
+  struct Resolution;
+
   void dial(State state, Time now);
+  bool connect();
+  void fail(std::string_view cause, Time now);
   void hang_up();
   void lose(State state, std::string_view cause, Time now);
   bool receive();
@@ -75,6 +79,7 @@ class Link {
 
   Shared shared_;
   Address address_;
+  std::shared_ptr<Resolution> resolution_;  // Shared with the thread that works on it.
   std::unique_ptr<Dialer> dialer_;
   State state_ = State::kDown;
   uint64_t incarnation_ = 0;

@@ -104,6 +104,7 @@ void run(const Config& config) {
     return log(Level::kInfo, "discarded the cache in {:?}; its memory is free once no client maps it",
                directory.paths().dir.native());
   }
+  if (place) place->check_port();
   const bool is_new = directory.open();
   try {
     serve(config, place, directory, stop);

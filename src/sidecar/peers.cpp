@@ -8,6 +8,8 @@ namespace {
 constexpr size_t kFetchesMax = 4096;
 // How closely deadlines are kept.
 constexpr Millis kCheckInterval{10};
+// A dying predecessor may close its port a moment after its lock.
+constexpr Millis kPortWait{500};
 
 }  // namespace
 
@@ -21,6 +23,17 @@ Peers::Place::Place(const Config& config)
   if (devices.empty()) devices.push_back(own);
   for (const std::string& device : devices) {
     if (if_nametoindex(device.c_str()) == 0) throw Error(KVS_INVALID, "--devices: there is no interface {:?}", device);
+  }
+}
+
+void Peers::Place::check_port() const {
+  const ucx::SocketAddress wanted(address.host(), port);
+  const Fd probe(socket(wanted.get()->sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const int yes = 1;
+  setsockopt(probe.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+  for (const Time deadline = Clock::now() + kPortWait; bind(probe.get(), wanted.get(), wanted.size()) != 0;) {
+    if (Clock::now() >= deadline) throw_errno("cannot listen on {}", Address{address.host(), port}.text());
+    std::this_thread::sleep_for(kCheckInterval);
   }
 }
 

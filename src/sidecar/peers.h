@@ -13,6 +13,8 @@ class Peers final : Link::Listener {
   // Where to listen, checked before the arena is filled.
   struct Place {
     explicit Place(const Config& config);
+    // Throws if the port is taken, so that such a start neither wipes nor grows the cache.
+    void check_port() const;
 
     ucx::SocketAddress address;
     uint16_t port;
@@ -57,7 +59,7 @@ class Peers final : Link::Listener {
   Exports exports_;
   Router router_;
   Fetch::Shared shared_;
-  // ZeroMQ resolves names on its I/O thread, so links have one that no client's request goes through.
+  // Links have an I/O thread that no client's request goes through.
   zmq::context_t link_context_;
   std::deque<Link> links_;
   std::map<uint64_t, Fetch> fetches_;

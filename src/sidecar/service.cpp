@@ -6,6 +6,7 @@ namespace {
 constexpr uint64_t kTimeoutMsDefault = 5000;
 constexpr size_t kWaitersMax = 16384, kFlushesMax = 4096;
 constexpr Millis kLivenessInterval{100}, kWaiterInterval{10};
+static_assert(kLivenessInterval <= Millis(500), "what a dead client held must be free within a second");
 // How much of what the dead held is released in one turn: some tens of microseconds.
 constexpr size_t kReleasedPerTurn = 2048, kReleasedPerHold = 16;
 
