@@ -224,7 +224,8 @@ typedef struct kvs_lease_token {
 
 KVS_API kvs_status kvs_share(kvs_client* client, kvs_id lease, kvs_lease_token* token);
 /* Takes a lease of this client's own on what the named lease holds now; it outlives the original. Returns
- * KVS_NOT_FOUND if that has ended, and KVS_RUNNING, with no lease, while its task runs. */
+ * KVS_NOT_FOUND if that has ended, and KVS_RUNNING, with no lease, while its task runs. Check each object's data:
+ * a prefix has gaps where its owner unlocked keys, or where a restart of the sidecar cut its pull short. */
 KVS_API kvs_status kvs_join(kvs_client* client, kvs_lease_token token, kvs_id* lease);
 
 /* ---- Housekeeping, on this node only ---- */
