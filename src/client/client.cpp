@@ -95,6 +95,7 @@ kvs_id kvs_client::lock(const kvs_query& query) {
 kvs_id kvs_client::join(kvs_lease_token token) {
   Request request{.verb = "join", .target = token.lease, .owner = token.session};
   return acquire(request, [&](const Answer& answer) {
+    if (answer.reply.status != KVS_OK) throw Error(KVS_RUNNING, "the lease is still pulling from a peer");
     leases.add(request.id, {.keys = answer.reply.count, .is_join = true}, answer.reply, answer.view->arena);
   });
 }
