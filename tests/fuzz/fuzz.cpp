@@ -38,8 +38,9 @@ std::vector<std::string_view> split(std::string_view input) {
 }
 
 // The endpoints of a live link are in pools that UCX maps itself, where LeakSanitizer does not look for pointers.
+// So this hides what UCX allocates; libFuzzer's limit on memory still bounds that.
 // NOLINTNEXTLINE(bugprone-reserved-identifier)
-extern "C" const char* __lsan_default_suppressions() { return "leak:ucs_calloc"; }
+extern "C" const char* __lsan_default_suppressions() { return "leak:ucs_calloc\nleak:ucs_malloc"; }
 
 // Picks the target, and adds its seeds to the corpus. libFuzzer itself ignores flags with two dashes.
 extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {  // NOLINT(readability-identifier-naming)
