@@ -17,6 +17,8 @@ class PeerFaultTest : public testing::Test {
     there_.store(keys_, kBlock);
     there_.store({"first"}, kKiB);
     EXPECT_TRUE(here_.read("first"));
+    // If a test killed the near side before its unlock had left, that lease would last a minute.
+    EXPECT_TRUE(settles(far_));
   }
 
   // For the tests that wait for the near side to give up on a peer. They must bear with it giving up too soon.
