@@ -2,14 +2,15 @@
 
 #include <algorithm>
 #include <atomic>
+#include <thread>
 
 #include "base/posix.h"
 
 namespace kvside {
 
 // Polls for a reply for a moment before its caller sleeps, since waking an idle CPU can take longer than the request.
-// That only pays while the sidecar has another CPU to run on, so after a spin in vain it leaves out more and more.
-// It never yields: on a busy CPU that would cost a whole time slice.
+// It yields, since ZeroMQ's thread or the sidecar may be waiting for this CPU. If something else keeps that CPU busy, a
+// yield costs a time slice, so after each spin in vain it leaves out more of them.
 class Spinner {
  public:
   // Returns the first result of `poll` that is not empty, or an empty one.
@@ -22,6 +23,7 @@ class Spinner {
         to_leave_out_ = to_leave_out_ * 7 / 8;
         return result;
       }
+      std::this_thread::yield();
     }
     to_leave_out_ = std::min(2 * to_leave_out_ + 1, kLeftOutMax);
     return {};
