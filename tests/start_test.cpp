@@ -19,6 +19,19 @@ class Start : public testing::Test {
   static Words isolated(const char* kind, const std::string& script) {
     return {"unshare", "--map-root-user", "--mount", kind, "sh", "-ec", script, "sh"};
   }
+  // The words that run kvsided in a network of its own, with 192.0.2.1 on used0 and 198.51.100.1 on other0.
+  static Words on_two_interfaces() {
+    Words command = isolated("--net", R"(PATH=$PATH:/usr/sbin:/sbin
+      mount -t sysfs sysfs /sys
+      ip link add used0 type veth peer name other0
+      ip address add 192.0.2.1/24 dev used0
+      ip address add 198.51.100.1/24 dev other0
+      for link in lo used0 other0; do ip link set $link up; done
+      until ip -brief link show used0 | grep -q ' UP '; do :; done
+      exec "$@")");
+    command.push_back(program("kvsided"));
+    return command;
+  }
   static bool can_isolate(const char* kind) { return run(isolated(kind, "true")).status == 0; }
 
   Scratch scratch_;
@@ -79,16 +92,7 @@ std::set<std::string> listening_hosts(const Sidecar& sidecar) {
 
 TEST_F(Start, UsesOnlyTheInterfaceThatItWasGiven) {
   if (!can_isolate("--net")) GTEST_SKIP() << "needs a network namespace";
-  Words command = isolated("--net", R"(PATH=$PATH:/usr/sbin:/sbin
-    mount -t sysfs sysfs /sys
-    ip link add used0 type veth peer name other0
-    ip address add 192.0.2.1/24 dev used0
-    ip address add 198.51.100.1/24 dev other0
-    for link in lo used0 other0; do ip link set $link up; done
-    until ip -brief link show used0 | grep -q ' UP '; do :; done
-    exec "$@")");
-  command.push_back(program("kvsided"));
-  Sidecar sidecar({"--size", "1MiB"}, Sidecar::Start::kNow, command);
+  Sidecar sidecar({"--size", "1MiB"}, Sidecar::Start::kNow, on_two_interfaces());
   EXPECT_TRUE(listening_hosts(sidecar).empty());
 
   sidecar.restart({"--listen", "192.0.2.1:7070"});
@@ -110,17 +114,9 @@ TEST_F(Start, ATakenPortLeavesTheCacheAsItWas) {
 
 TEST_F(Start, APeerWhoseHostIsOffCountsAsSilent) {
   if (!can_isolate("--net")) GTEST_SKIP() << "needs a network namespace";
-  Words command = isolated("--net", R"(PATH=$PATH:/usr/sbin:/sbin
-    mount -t sysfs sysfs /sys
-    ip link add used0 type veth peer name other0
-    ip address add 192.0.2.1/24 dev used0
-    for link in lo used0 other0; do ip link set $link up; done
-    until ip -brief link show used0 | grep -q ' UP '; do :; done
-    exec "$@")");
-  command.push_back(program("kvsided"));
   // ARP gives up long before the timeout does.
   const Sidecar sidecar({"--size=1m", "--listen=192.0.2.1:7070", "--peer=192.0.2.9:7070", "--peer-timeout=20"},
-                        Sidecar::Start::kNow, command);
+                        Sidecar::Start::kNow, on_two_interfaces());
   const auto state = [&] { return report(sidecar, "peers").at("peers").at(0).at("state"); };
   ASSERT_TRUE(eventually([&] { return state() != "connecting"; }));
   EXPECT_EQ(state(), "silent");

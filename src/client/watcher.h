@@ -47,7 +47,6 @@ class Watcher {
   std::set<uint64_t> followed_;
   uint64_t release_request_ = 0;
   std::vector<uint64_t> releases_;  // Those in that request, or else those seen at the last tick.
-  Time release_deadline_;           // Of that request.
   Time next_tick_;
 };
 
