@@ -2,6 +2,7 @@
 package_files = [
   '__init__.py',
   '_arguments.py',
+  '_digests.py',
   '_events.py',
   '_native.pyi',
   '_shelves.py',
@@ -12,6 +13,7 @@ package_files = [
   'errors.py',
   'handoff.py',
   'holds.py',
+  'identity.py',
   'lmcache.py',
   'programs.py',
   'py.typed',
