@@ -11,6 +11,7 @@ common_lib = static_library('common',
     'protocol/limits.cpp',
     'shm/files.cpp',
     'shm/index.cpp',
+    'shm/owners.cpp',
   ),
   include_directories: public_inc, dependencies: common_deps, gnu_symbol_visibility: 'inlineshidden')
 common_dep = declare_dependency(link_with: common_lib, include_directories: [public_inc, src_inc],

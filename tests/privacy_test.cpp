@@ -89,5 +89,48 @@ TEST_F(Privacy, WhatAnotherUserHasPlantedIsRefusedAndLeftAlone) {
   EXPECT_TRUE(is_ready(Process(kvsided("open/cache"))));
 }
 
+// A sidecar that kSomeUser runs, from a copy of the program that every user can reach.
+class ForeignSidecar : public Privacy {
+ protected:
+  [[nodiscard]] Words of_some_user(const std::string& dir, Words flags = {}) const {
+    Words words = kvsided(dir, std::move(flags));
+    std::filesystem::copy_file(words[0], scratch_ / "kvsided", std::filesystem::copy_options::skip_existing);
+    words[0] = scratch_ / "kvsided";
+    words.insert(words.begin(), {"setpriv", "--pdeathsig=KILL", "--clear-groups", fmt::format("--reuid={}", kSomeUser),
+                                 fmt::format("--regid={}", kSomeGroup)});
+    return words;
+  }
+};
+
+TEST_F(ForeignSidecar, AClientRefusesItWhateverItsPermissions) {
+  const Process planted(of_some_user("cache"));
+  ASSERT_TRUE(is_ready(planted));
+  std::filesystem::create_symlink(scratch_ / "cache", scratch_ / "our link");
+  for (const char* dir : {"cache", "our link"}) {
+    EXPECT_TRUE(fails(run({program("kvctl"), "--dir", scratch_ / dir, "ping"}), 3, "belongs to user 61001")) << dir;
+  }
+  ASSERT_EQ(run({"chmod", "-R", "a+rwX", scratch_ / "cache"}).status, 0);
+  EXPECT_EQ(can_use(kAnotherUser, kAnotherGroup), std::pair(false, true));
+  EXPECT_EQ(can_use(kAnotherUser, kSomeGroup), std::pair(false, true));
+  EXPECT_EQ(can_use(kSomeUser, kSomeGroup), kAll);
+}
+
+TEST_F(ForeignSidecar, ItServesTheGroupThatItWasOpenedTo) {
+  const Process shared(of_some_user("cache", {"--group", std::to_string(kSomeGroup)}));
+  ASSERT_TRUE(is_ready(shared));
+  EXPECT_EQ(can_use(kAnotherUser, kSomeGroup), kAll);
+}
+
+TEST_F(ForeignSidecar, ItCannotTakeThePlaceOfOursUnderALiveClient) {
+  Process ours(kvsided("cache"));
+  const Client client(scratch_ / "cache");
+  ours.stop(SIGKILL);
+  std::filesystem::remove_all(scratch_ / "cache");
+  const Process planted(of_some_user("cache"));
+  ASSERT_TRUE(is_ready(planted));
+  EXPECT_EQ(client.put({"secret"}, {"prompt"}), KVS_DENIED);
+  EXPECT_TRUE(contains(kvs_last_error(), "belongs to user 61001"));
+}
+
 }  // namespace
 }  // namespace kvside::test

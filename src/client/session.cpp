@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "shm/owners.h"
+
 namespace kvside {
 namespace {
 
@@ -31,6 +33,7 @@ Session::Session(const std::string& directory, const kvs_options& options)
                 .substr(0, sizeof SessionRecord::name)),
       prefault_all_((options.flags & KVS_CONNECT_PREFAULT) != 0),
       context_(1, kSocketsMax) {
+  refuse_planted_sidecar(paths_);
   // The lock file may not exist before a sidecar answers, and its other files mean nothing before a hello.
   const Time deadline = Clock::now() + timeout_;
   Request ping{.verb = "ping"};
@@ -113,6 +116,9 @@ Answer Session::exchange(Dialer& dialer, const Request& request, Time deadline) 
   do {
     dialer.update();
     if (dialer.connected() && sent_on != dialer.connections()) {
+      // Another sidecar may have taken the path since the last connection.
+      if (std::exchange(dialer.connection_checked, dialer.connections()) != dialer.connections())
+        refuse_planted_sidecar(paths_);
       sent_on = dialer.send(frame_of(request, deadline)) ? dialer.connections() : 0;
       answer.was_resent |= was_sent && sent_on != 0;
       was_sent |= sent_on != 0;
@@ -162,6 +168,7 @@ std::shared_ptr<const View> Session::view_for(const Reply& reply) {
   const std::scoped_lock opening(opening_mutex_);
   current = view();
   if (current && current->incarnation == reply.incarnation) return current;
+  refuse_planted_sidecar(paths_);
   std::shared_ptr<const View> opened = View::open(paths_, reply, current.get(), prefault_all_);
   const std::scoped_lock guard(mutex_);
   if (opened) view_ = opened;

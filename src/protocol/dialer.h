@@ -51,6 +51,7 @@ class Dialer {
 
   zmq::socket_t socket;
   zmq::socket_t monitor;
+  uint64_t connection_checked = 0;  // For its user, who may want to look at each connection once.
 
  private:
   bool is_dealer_;

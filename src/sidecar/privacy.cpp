@@ -5,28 +5,18 @@
 
 #include <charconv>
 
+#include "shm/owners.h"
+
 namespace kvside {
 namespace {
 
 using Path = std::filesystem::path;
 
-void refuse_foreign(const Path& path, const struct stat& status) {
-  if (status.st_uid == geteuid() || status.st_uid == 0) return;
+void refuse_foreign(const Path& path, uid_t owner) {
+  if (owner == geteuid() || owner == 0) return;
   throw Error(KVS_INVALID,
               "{:?} belongs to user {}, who could read or change the cache; remove it, or choose another --dir",
-              path.native(), status.st_uid);
-}
-
-// Anybody can have made what lies in a directory such as /dev/shm.
-void refuse_foreign_steps(const Path& path) {
-  Path walked;
-  bool is_open_to_all = false;
-  for (const Path& step : path) {
-    struct stat status {};
-    if (lstat((walked /= step).c_str(), &status) != 0) return;
-    if (is_open_to_all) refuse_foreign(walked, status);
-    is_open_to_all = stat(walked.c_str(), &status) == 0 && (status.st_mode & S_IWOTH) != 0;
-  }
+              path.native(), owner);
 }
 
 struct stat status_at(const Path& path) {
@@ -57,17 +47,16 @@ void set_access(const Path& path, gid_t group, mode_t mode) {
 }  // namespace
 
 void refuse_planted(const Paths& paths) {
-  refuse_foreign_steps(paths.dir);
+  if (const auto step = find_foreign_step(paths.dir)) refuse_foreign(step->path, step->owner);
   struct stat status {};
   if (stat(paths.dir.c_str(), &status) != 0 || !S_ISDIR(status.st_mode)) return;
-  refuse_foreign_steps(std::filesystem::canonical(paths.dir));
-  refuse_foreign(paths.dir, status);
+  refuse_foreign(paths.dir, status.st_uid);
   if ((status.st_mode & S_IWOTH) != 0) {
     throw Error(KVS_INVALID, "every user can write {:?}; chmod o-w it, or give --dir a new directory inside it",
                 paths.dir.native());
   }
   for (const Path& file : {paths.lock, paths.records, paths.arena}) {
-    if (lstat(file.c_str(), &status) == 0) refuse_foreign(file, status);
+    if (lstat(file.c_str(), &status) == 0) refuse_foreign(file, status.st_uid);
   }
 }
 
