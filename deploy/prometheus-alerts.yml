@@ -80,8 +80,15 @@ groups:
         expr: increase(kvside_corrupt_pulls_total[15m]) > 0
         labels: {severity: critical}
         annotations:
-          summary: Objects that {{ $labels.instance }} pulled failed their checksum, and became misses.
-          description: Its log names the peer. Run kvctl verify there.
+          summary: Bytes that {{ $labels.instance }} pulled failed their checksum.
+          description: Its log names the peer. If that peer counts no corrupt objects, suspect the network.
+
+      - alert: KvsideCorruptObjects
+        expr: increase(kvside_corrupt_objects_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Objects in the arena of {{ $labels.instance }} failed their checksum, and were dropped.
+          description: A client writes outside its reservation, or the memory is faulty. Run kvctl verify there.
 
       - alert: KvsideDiskFails
         expr: increase(kvside_disk_errors_total[15m]) + increase(kvside_disk_damaged_total[15m]) > 0

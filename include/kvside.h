@@ -60,7 +60,7 @@ typedef enum kvs_status {
   KVS_FULL = 18             /* The queue is at its depth. */
 } kvs_status;
 
-/* The library's version, such as "0.1.0". */
+/* The library's version, such as "0.2.0". */
 KVS_API const char* kvs_version(void);
 /* A short name, such as "no room". Never NULL. */
 KVS_API const char* kvs_status_name(kvs_status status);
@@ -91,7 +91,8 @@ typedef struct kvs_options {
 } kvs_options;
 
 /* Attaches to the sidecar in dir, waiting for it to start if need be. A NULL dir selects $KVSIDE_DIR, else
- * /dev/shm/kvside; options may be NULL. On failure *out is NULL. */
+ * /dev/shm/kvside; options may be NULL. On failure *out is NULL. This and any later call return KVS_DENIED if another
+ * user could have planted the sidecar: docs/security.md has the rule. */
 KVS_API kvs_status kvs_connect(const char* dir, const kvs_options* options, kvs_client** out);
 /* Releases all that the client holds; its pointers into the arena become invalid. NULL is allowed. */
 KVS_API void kvs_close(kvs_client* client);
@@ -213,9 +214,14 @@ typedef struct kvs_lock_result {
 KVS_API kvs_status kvs_result(kvs_client* client, kvs_id lease, size_t at_least, uint32_t wait_ms,
                               kvs_lock_result* result);
 /* Copies each of these objects, which the caller holds, to targets[i], and checks its checksum on the way. Misses are
- * skipped. Large copies use several threads and bypass the CPU's cache. After KVS_CORRUPT, which names the first bad
- * object, the others are good; it stays stored until kvs_remove(). */
+ * skipped. Large copies use several threads and bypass the CPU's cache. It returns KVS_CORRUPT as kvs_verify()
+ * does, and the targets of the good objects are then filled all the same. */
 KVS_API kvs_status kvs_read(kvs_client* client, const kvs_object* objects, size_t count, void* const* targets);
+/* Checks these objects, which the caller holds, against their checksums in place. Misses pass. statuses is NULL, or
+ * gets KVS_OK or KVS_CORRUPT for each. KVS_CORRUPT names the first bad object. The library has then told the sidecar,
+ * which has checked the bad objects again and dropped its copies: the disk, a peer or the next put supplies good ones.
+ */
+KVS_API kvs_status kvs_verify(kvs_client* client, const kvs_object* objects, size_t count, kvs_status* statuses);
 /* A descriptor for an event loop, owned by the client; do not read it. It is readable for as long as some lease
  * or task has news that kvs_result() or kvs_progress() has not reported: more that is final, or its end. */
 KVS_API kvs_status kvs_event_fd(kvs_client* client, int* fd);
@@ -328,7 +334,8 @@ typedef struct kvs_transfer_options {
 
 /* Copies bytes: a pull if the source is at a peer, a push if the destination is, and otherwise a local copy. Piece i
  * goes to piece i, which must be as large; or one side has a single piece, as large as all of the other's together.
- * Everything is checked before a byte moves. options may be NULL.
+ * Everything is checked before a byte moves, a source's objects against their checksums too. Bytes that cross the
+ * network have a checksum of their own. Either kind of damage fails the task with KVS_CORRUPT. options may be NULL.
  *
  * The task's items are the layers of the side on this node (of a local copy, the destination) if that is a cache, and
  * otherwise its pieces. An item that is KVS_OK is visible at the destination; any other may be partly written. Leave

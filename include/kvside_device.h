@@ -71,7 +71,9 @@ typedef struct kvs_placement {
 /* Starts to copy objects into blocks, layer by layer. If the lease is still pulling from a peer, each object is copied
  * when it has arrived. After KVS_OK the lease belongs to the load, which unlocks it once the stream has passed the
  * copy. A block whose object misses (KVS_NOT_FOUND, or the lease's shortfall) or has another size
- * (KVS_LAYOUT_MISMATCH) is left as it was. */
+ * (KVS_LAYOUT_MISMATCH) is left as it was. Each object is checked against its checksum while it is copied. If that
+ * fails, its block is KVS_CORRUPT and holds damaged bytes, and the sidecar has dropped the object, as after
+ * kvs_verify(). */
 KVS_API kvs_status kvs_load(kvs_device* device, kvs_id lease, const kvs_placement* placements, size_t count,
                             void* stream, kvs_copy** out);
 

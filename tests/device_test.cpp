@@ -171,6 +171,24 @@ TEST_P(DeviceTest, AnyGeometrySavesAndLoadsExactlyItsPages) {
   EXPECT_TRUE(settles(sidecar_));
 }
 
+TEST_P(DeviceTest, ADamagedObjectFailsItsBlockAloneAndIsStoredAnew) {
+  // The lane checks a small load itself, and threads check a large one.
+  for (const size_t page_bytes : {4 * kKiB, kMiB}) {
+    const Engine engine(client_, GetParam(), {{page_bytes, 0}, {page_bytes, 1}});
+    const Words keys = numbered(std::to_string(page_bytes), 3);
+    client_.store(keys, engine.object_bytes());
+    flip_bit(client_, keys[1]);
+    EXPECT_EQ(ended(engine.load(keys), 3), (Statuses{KVS_OK, KVS_CORRUPT, KVS_OK}));
+    EXPECT_TRUE(engine.block(2) == pattern(keys[2], engine.object_bytes()));
+    EXPECT_EQ(client_.lookup(keys, KVS_QUERY_EACH), 2);
+    client_.store(keys, engine.object_bytes());
+    EXPECT_EQ(ended(engine.load(keys), 3), Statuses(3, KVS_OK));
+    EXPECT_TRUE(engine.block(1) == pattern(keys[1], engine.object_bytes()));
+  }
+  EXPECT_EQ(client_.stat("corrupt_objects"), 2);
+  EXPECT_TRUE(settles(sidecar_));
+}
+
 TEST_P(DeviceTest, AWorkerLoadsItsRankOfAJoinedLease) {
   const Engine engine(client_, GetParam(), kTwoLayers);
   std::array<Client, 2> ranks{Client(sidecar_.dir()), Client(sidecar_.dir())};

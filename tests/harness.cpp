@@ -26,6 +26,15 @@ testing::AssertionResult holds_patterns(const Lease& lease, const Words& keys, s
   return testing::AssertionSuccess();
 }
 
+void flip_bit(const Client& client, const std::string& key) {
+  const Lease lease = client.lock({key}, KVS_QUERY_RAM | KVS_QUERY_PEEK);
+  const std::string_view bytes = lease.bytes(0).value();
+  const kvs_mapping* arena = nullptr;
+  check(kvs_hold_mapping(client.get(), lease.id(), &arena));
+  static_cast<char*>(arena->writable)[&bytes.back() - static_cast<const char*>(arena->readable)] ^= 1;
+  kvs_release_mapping(arena);
+}
+
 testing::AssertionResult settles(const Sidecar& sidecar) {
   const Client client(sidecar.dir());
   nlohmann::json stats;

@@ -26,6 +26,8 @@ testing::AssertionResult holds_patterns(const Lease& lease, const Words& keys, s
 testing::AssertionResult settles(const Sidecar& sidecar);
 // Stores new objects of this size until twice the capacity has gone through the arena.
 void churn(const Sidecar& sidecar, size_t size);
+// Flips the last bit of a stored object, as faulty memory or a stray writer would.
+void flip_bit(const Client& client, const std::string& key);
 
 // As peer_flags(), but a busy machine never makes a peer count as silent. The last word is the timeout.
 Words patient_peer_flags(const std::string& size, const Port& own, const std::vector<const Port*>& peers);

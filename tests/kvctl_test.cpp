@@ -88,12 +88,15 @@ TEST_F(Kvctl, ARefusalOrNoAnswerIsStatusThree) {
   EXPECT_EQ(ctl({"ping", "--wait", "60"}).status, 0);
 }
 
-TEST_F(Kvctl, VerifyDropsWhatFailsItsChecksum) {
+TEST_F(Kvctl, GetAndVerifyDropWhatFailsItsChecksum) {
   const Client client(sidecar_.dir());
   client.store({"first", "second"}, kKiB, "", KVS_BATCH_UNCHAINED);
   EXPECT_EQ(json_of(ctl({"--json", "verify"})).at("checked"), 2);
   std::fstream(sidecar_.dir() + "/arena").write("damage", 6);
   EXPECT_TRUE(fails(ctl({"get", "first"}), 1, "checksum"));
+  EXPECT_EQ(client.list(), Words{"second"});
+  client.store({"third"}, kKiB);
+  flip_bit(client, "third");
   EXPECT_TRUE(fails(ctl({"verify"}), 1, "dropped 1"));
   EXPECT_EQ(client.list(), Words{"second"});
 }

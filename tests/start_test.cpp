@@ -4,6 +4,8 @@
 #include <set>
 
 #include "harness.h"
+#include "shm/files.h"
+#include "shm/format.h"
 
 namespace kvside::test {
 namespace {
@@ -208,6 +210,42 @@ TEST_F(Start, GivesClientsHugePagesUnlessToldNotTo) {
   };
   EXPECT_GT(huge_kib({"--size", "32MiB"}), 0);
   EXPECT_EQ(huge_kib({"--size", "32MiB", "--small-pages"}), 0);
+}
+
+TEST_F(Start, ACacheThatIsNotOnTmpfsIsTrustedOnlyUntilTheNextBoot) {
+  // In namespaces of its own, where the boot has this id. It says whether the cache has an object, and stores one.
+  const auto boots_with_object = [&](const std::string& dir, const std::string& boot) {
+    const Words command = isolated("--ipc", R"(mount --bind "$1" /proc/sys/kernel/random/boot_id; shift; exec "$@")");
+    Words words = command;
+    words.insert(words.end(), {scratch_.write("boot", boot), program("kvsided"), "--size=1m", "--dir", dir});
+    const Process sidecar(words);
+    const Client client(dir);
+    const bool has_object = client.read("k").has_value();
+    client.store({"k"}, kKiB);
+    return has_object;
+  };
+  std::string on_disk = "/var/tmp/kvside-test-XXXXXX";
+  ASSERT_NE(mkdtemp(on_disk.data()), nullptr);
+  const std::shared_ptr<void> removes(nullptr, [&](void* /*none*/) { std::filesystem::remove_all(on_disk); });
+  if (run(isolated("--ipc", "true")).status != 0 || run({"stat", "-fc%T", on_disk}).out == "tmpfs\n") {
+    GTEST_SKIP() << "needs namespaces, and a /var/tmp on a disk";
+  }
+  EXPECT_FALSE(boots_with_object(on_disk, "first"));
+  EXPECT_TRUE(boots_with_object(on_disk, "first"));
+  EXPECT_FALSE(boots_with_object(on_disk, "second"));
+  // Records that name no boot go by their time.
+  for (const bool is_old : {false, true}) {
+    Mapping(open_file(on_disk + "/records", O_RDWR), Access::kWrite).at<RunsRecord>(kRunsOffset)->boot = 0;
+    ASSERT_EQ(run({"touch", "-d", is_old ? "2001-01-01" : "now", on_disk + "/records"}).status, 0);
+    EXPECT_EQ(boots_with_object(on_disk, "second"), !is_old);
+  }
+}
+
+TEST_F(Start, SomebodyElsesFileNamedRecordsIsLeftAlone) {
+  std::filesystem::create_directory(scratch_ / "cache");
+  const std::string file = scratch_.write("cache/records", "of another program");
+  EXPECT_TRUE(fails(kvsided({"--size=1m", "--wipe"}), 2, "is not kvsided's"));
+  EXPECT_EQ(run({"cat", file}).out, "of another program");
 }
 
 }  // namespace

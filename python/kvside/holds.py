@@ -142,9 +142,16 @@ class Lease(_Hold):
     def read(self, targets: Iterable[Data], first: int = 0) -> int:
         """Copies the objects from the index `first` on, one to each target, and checks their checksums.
 
-        The targets of misses stay as they are. Returns the number of objects copied.
+        The targets of misses stay as they are. Returns the number of objects copied. Raises as `verify` does.
         """
         return _native.read(self._handle, targets, first)
+
+    def verify(self) -> None:
+        """Checks the objects against their checksums in place, which a view does not do.
+
+        Raises CorruptError once the sidecar has dropped the damaged ones, so that they can be stored or pulled again.
+        """
+        _native.verify(self._handle)
 
     def share(self) -> Token:
         """For `Client.join`."""

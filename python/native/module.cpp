@@ -211,6 +211,14 @@ size_t read(const Held& held, PyObject* places, size_t first) {
   return count;
 }
 
+void verify(const Held& held) {
+  const Pin pinned(held, Hold::kAllKeys);
+  const Outcome outcome(held);
+  const auto all = outcome.final_objects();
+  const std::vector objects(all.begin(), all.end());
+  run([&] { return kvs_verify(held.client, objects.data(), objects.size(), nullptr); });
+}
+
 int event_fd(const Client& client) {
   int fd = -1;
   check(kvs_event_fd(client, &fd));
@@ -342,6 +350,7 @@ std::array methods{
     def<detach>("detach"),
     def<Held::is_open>("is_open"),
     def<read>("read"),
+    def<verify>("verify"),
     def<event_fd>("event_fd"),
     def<changed>("changed"),
     def<end<kvs_unlock>>("unlock"),

@@ -16,10 +16,10 @@ inline constexpr auto kFaultPoints = std::to_array<std::string_view>({
     "evict.unindexed", "evict.freed", "remove.unindexed",
     "hold.filled", "hold.published", "hold.entry", "hold.unpublished", "lease.protect",
     "request.received", "request.handled", "session.filled", "session.closed",
-    "peer.hello", "peer.lock", "peer.unlock", "link.hello",
+    "peer.hello", "peer.lock", "peer.open", "peer.unlock", "link.hello",
     "pull.asked", "pull.reserved", "pull.landed", "pull.committed", "transfer.landed",
     "serve.asked", "serve.fragment", "read.fragment",
-    "ticket.noted",
+    "ticket.noted", "order.flushed", "order.logged", "verify.slice",
     // clang-format on
 });
 

@@ -185,7 +185,12 @@ kvs_status kvs_result(kvs_client* client, kvs_id lease, size_t at_least, uint32_
 }
 
 kvs_status kvs_read(kvs_client* client, const kvs_object* objects, size_t count, void* const* targets) {
-  return guarded([&] { usable(client).read(need(objects, count, "objects"), need(targets, count, "targets").data()); });
+  return guarded(
+      [&] { usable(client).check(need(objects, count, "objects"), need(targets, count, "targets").data(), nullptr); });
+}
+
+kvs_status kvs_verify(kvs_client* client, const kvs_object* objects, size_t count, kvs_status* statuses) {
+  return guarded([&] { usable(client).check(need(objects, count, "objects"), nullptr, statuses); });
 }
 
 kvs_status kvs_event_fd(kvs_client* client, int* fd) {

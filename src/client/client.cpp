@@ -114,21 +114,39 @@ kvs_id kvs_client::join(kvs_lease_token token) {
 
 size_t kvs_client::threads_for(size_t bytes) const { return std::min(copy_threads_, bytes / kBytesPerThreadLeast); }
 
-void kvs_client::read(std::span<const kvs_object> objects, void* const* targets) const {
+void kvs_client::check(std::span<const kvs_object> objects, void* const* targets, kvs_status* statuses) {
   size_t bytes = 0;
   for (size_t i = 0; i < objects.size(); ++i) {
-    if (targets[i] == nullptr && objects[i].size != 0) throw Error(KVS_INVALID, "target {} is NULL", i);
+    if (targets != nullptr && targets[i] == nullptr && objects[i].size != 0)
+      throw Error(KVS_INVALID, "target {} is NULL", i);
     bytes += objects[i].size;
   }
-  std::vector<uint8_t> is_bad(objects.size());
+  std::vector<kvs_status> results(objects.size(), KVS_OK);
   parallel_for(objects.size(), threads_for(bytes), [&](size_t i) {
     const kvs_object& object = objects[i];
-    if (object.data != nullptr && copy_and_checksum(targets[i], object.data, object.size) != object.checksum) {
-      is_bad[i] = 1;
-    }
+    if (object.data == nullptr) return;
+    const uint32_t found = targets != nullptr ? copy_and_checksum(targets[i], object.data, object.size)
+                                              : checksum(object.data, object.size);
+    if (found != object.checksum) results[i] = KVS_CORRUPT;
   });
-  if (const auto bad = std::ranges::find(is_bad, 1); bad != is_bad.end()) {
-    throw Error(KVS_CORRUPT, "object {} does not match its checksum", bad - is_bad.begin());
+  if (statuses != nullptr) std::ranges::copy(results, statuses);
+  std::set<const void*> damaged;
+  for (size_t i = 0; i < objects.size(); ++i) {
+    if (results[i] != KVS_OK) damaged.insert(objects[i].data);
+  }
+  if (damaged.empty()) return;
+  throw Error(KVS_CORRUPT, "object {} does not match its checksum{}",
+              std::ranges::find(results, KVS_CORRUPT) - results.begin(), report_damage(std::move(damaged)));
+}
+
+std::string kvs_client::report_damage(std::set<const void*> objects) {
+  try {
+    for (auto& [lease, entries] : leases.entries_at(std::move(objects))) {
+      session.call({.verb = "verify", .target = lease, .indices = std::move(entries)});
+    }
+    return "";
+  } catch (const Error& error) {
+    return fmt::format(", and the sidecar may still have it: {}", error.what());
   }
 }
 

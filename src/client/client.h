@@ -28,7 +28,8 @@ struct kvs_client {
   size_t ask_lookup(const kvs_query& query, uint8_t* found);
   kvs_id lock(const kvs_query& query);
   kvs_id join(kvs_lease_token token);
-  void read(std::span<const kvs_object> objects, void* const* targets) const;
+  // With `targets`, it copies the objects there on the way.
+  void check(std::span<const kvs_object> objects, void* const* targets, kvs_status* statuses);
   void unlock(kvs_id lease);
   void unlock_keys(kvs_id lease, std::span<const size_t> indices);
 
@@ -68,6 +69,8 @@ struct kvs_client {
   };
 
   kvside::Answer ask_to_hold(kvside::Request& request);
+  // Returns why the sidecar could not be told, or nothing.
+  std::string report_damage(std::set<const void*> objects);
   Reservation take_reservation(kvs_id id);
   [[nodiscard]] size_t threads_for(size_t bytes) const;
   [[nodiscard]] uint64_t time_for(uint64_t timeout_ms) const;

@@ -154,6 +154,18 @@ std::shared_ptr<const Arena> Leases::arena(uint64_t id) {
   return get(id).arena;
 }
 
+std::map<uint64_t, std::vector<uint64_t>> Leases::entries_at(std::set<const void*> addresses) const {
+  const std::scoped_lock guard(mutex_);
+  std::map<uint64_t, std::vector<uint64_t>> found;
+  for (const auto& [id, lease] : leases_) {
+    for (size_t entry = 0; entry < lease.objects.size() && !addresses.empty(); ++entry) {
+      if (addresses.erase(lease.objects[entry].data) != 0 && found[id].size() < KVS_KEYS_MAX)
+        found[id].push_back(entry);
+    }
+  }
+  return found;
+}
+
 bool Leases::empty() const {
   const std::scoped_lock guard(mutex_);
   return leases_.empty();

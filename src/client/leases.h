@@ -44,6 +44,8 @@ class Leases {
   bool is_delivery(uint64_t id);
   std::shared_ptr<const Arena> arena(uint64_t id);
 
+  // Leases that hold the objects at these addresses, each with as many of their entries as fit a request.
+  [[nodiscard]] std::map<uint64_t, std::vector<uint64_t>> entries_at(std::set<const void*> addresses) const;
   [[nodiscard]] bool empty() const;
 
  private:

@@ -1,6 +1,16 @@
 #include "device/load.h"
 
+#include "base/parallel.h"
+
 namespace kvside::device {
+namespace {
+
+// One core checks 8 to 17 GB/s, and a GPU's link copies about 50.
+constexpr size_t kCheckThreadsMax = 8;
+// A thread takes some tens of microseconds to start, and several times that to check this much.
+constexpr uint64_t kCheckedBytesPerThreadLeast = uint64_t{2} << 20U;
+
+}  // namespace
 
 Load::Load(Tensors& tensors, kvs_id lease, std::span<const kvs_placement> placements, void* stream)
     : Copy(tensors, placements.size(), stream), lease_(lease), placements_(placements.begin(), placements.end()) {
@@ -25,6 +35,10 @@ bool Load::poll(kvs_lock_result& result) const {
 }
 
 Copy::Progress Load::step() {
+  if (check_.valid()) {
+    if (check_.wait_for(Millis::zero()) == std::future_status::timeout) return Progress::kPolling;
+    end_check();
+  }
   if (!is_idle()) return Progress::kPolling;
   if (waiting_.empty()) return Progress::kEnded;
   if (verdict() == Verdict::kCancel) {
@@ -42,6 +56,7 @@ Copy::Progress Load::step() {
   use_arena_of(lease_);
   Moves moves(tensors_.geometry.groups.size());
   for (; has_next(); waiting_.pop_back()) place(waiting_.back(), result, moves);
+  start_check();
   queue(Direction::kScatter, moves, waiting_.empty());
   return Progress::kWorked;
 }
@@ -58,7 +73,43 @@ void Load::place(size_t index, const kvs_lock_result& result, Moves& moves) {
                       object.size, group, bytes));
   } else {
     moves[group].push_back({offset_in(use_arena_of(lease_).readable, object.data), block});
+    round_.emplace_back(index, object);
   }
+}
+
+// A small round gets no thread: the lane checks it once the copy is queued.
+void Load::start_check() {
+  uint64_t bytes = 0;
+  for (const auto& [index, object] : round_) bytes += object.size;
+  const size_t threads = std::min<uint64_t>(kCheckThreadsMax, bytes / kCheckedBytesPerThreadLeast);
+  check_ =
+      std::async(threads == 0 ? std::launch::deferred : std::launch::async | std::launch::deferred, [this, threads] {
+        std::vector<uint8_t> is_bad(round_.size());
+        parallel_for(round_.size(), threads, [&](size_t i) {
+          const kvs_object& object = round_[i].second;
+          is_bad[i] = kvs_checksum(object.data, object.size) != object.checksum ? 1 : 0;
+        });
+        return is_bad;
+      });
+}
+
+void Load::end_check() {
+  const std::vector<uint8_t> is_bad = check_.get();
+  std::vector<kvs_object> damaged;
+  for (size_t i = 0; i < round_.size(); ++i) {
+    if (is_bad[i] == 0) continue;
+    const auto& [index, object] = round_[i];
+    fail(index, Error(KVS_CORRUPT, "key {} of rank {} does not match its checksum", placements_[index].key,
+                      placements_[index].rank));
+    damaged.push_back(object);
+  }
+  round_.clear();
+  kvs_verify(tensors_.client, damaged.data(), damaged.size(), nullptr);
+}
+
+void Load::release() {
+  check_ = {};  // Waits for its threads, which read the lease's objects.
+  kvs_unlock_async(tensors_.client, lease_);
 }
 
 }  // namespace kvside::device

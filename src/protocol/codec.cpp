@@ -73,7 +73,8 @@ auto fields_of(Request& request) {
                                {"stream", &request.stream},
                                {"sequence", &request.sequence},
                                {"value", &request.value},
-                               {"pinned", &request.pinned}});
+                               {"pinned", &request.pinned},
+                               {"orders", &request.orders}});
 }
 
 auto fields_of(Reply& reply) {
@@ -114,7 +115,9 @@ auto fields_of(Reply& reply) {
                                {"tickets", &reply.tickets},
                                {"stream", &reply.stream},
                                {"sequence", &reply.sequence},
-                               {"changes", &reply.changes}});
+                               {"changes", &reply.changes},
+                               {"orders", &reply.orders},
+                               {"ttls", &reply.ttls}});
 }
 
 auto fields_of(Side& side) {

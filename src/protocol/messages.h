@@ -135,7 +135,8 @@ struct Request {
   std::vector<kvs_bytes> sources;
   std::vector<kvs_bytes> places;
 
-  std::string_view order;  // A packed Order.
+  std::string_view order;         // A packed Order.
+  std::vector<kvs_bytes> orders;  // For each namespace, the last that the sender has obeyed.
 
   uint64_t stream = 0;
   uint64_t sequence = 0;
@@ -159,7 +160,10 @@ struct Reply {
   std::vector<uint64_t> namespace_ids;
   std::vector<kvs_bytes> layouts;
 
+  std::vector<kvs_bytes> orders;  // As in a request, for `namespaces`.
+
   std::string_view extents;  // Packed Extent values.
+  std::string_view ttls;     // For each extent, its time to live as a packed uint32_t.
   uint64_t count = 0;
   std::string_view found;
   uint64_t ranks = 0;
@@ -209,6 +213,13 @@ inline Extent extent_at(std::string_view packed, size_t index) {
   Extent extent{};
   if (index < extent_count(packed)) std::memcpy(&extent, packed.data() + index * sizeof extent, sizeof extent);
   return extent;
+}
+
+// In seconds, or 0 for none.
+inline uint32_t ttl_at(std::string_view packed, size_t index) {
+  uint32_t ttl = 0;
+  if (index < packed.size() / sizeof ttl) std::memcpy(&ttl, packed.data() + index * sizeof ttl, sizeof ttl);
+  return ttl;
 }
 
 std::string encode(const Request& request);

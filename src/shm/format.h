@@ -66,6 +66,14 @@ struct RecordsHeader {
   uint64_t tenant_count;
 };
 
+// It lies at kRunsOffset. All zeros are valid.
+struct RunsRecord {
+  uint64_t boot;  // A hash of the kernel's boot id, at the last start.
+  std::array<char, 56> spare;
+  // A bit for the hash of each name from which a run with no disk tier has removed objects.
+  std::array<uint64_t, 448> removed_names;
+};
+
 struct NamespaceRecord {
   State state;
   uint8_t unused;
@@ -158,10 +166,15 @@ struct EventRecord {
   uint32_t seal;   // Of all before it. Publishes the record.
 };
 
-// What eviction wants to remember across a restart. Any value is valid.
+// What eviction and expiry want to remember across a restart. Any value is valid.
 struct UseHistory {
+  static constexpr unsigned kTtlShift = 40;
+
+  // The time to live that came with a pulled copy, or 0.
+  [[nodiscard]] uint32_t ttl_seconds() const { return traits >> kTtlShift; }
+
   uint64_t last_use;  // In requests.
-  uint64_t traits;    // The policy's own.
+  uint64_t traits;    // Below kTtlShift, the policy's own.
 };
 
 // A lookup of a key of up to 32 bytes reads only the first cache line.
@@ -180,7 +193,7 @@ struct ObjectRecord {
   Slot parent;  // Set at commit. It counts only while that slot is live with parent_serial.
   uint32_t parent_serial;
   uint32_t chain;        // The same for all descendants of one root.
-  uint32_t used_unix_s;  // kPinned; else the last use of a tenant's object, or 0.
+  uint32_t used_unix_s;  // kPinned; else 0, or the last use of an object with a tenant or a time to live.
   UseHistory use;
 
   [[nodiscard]] std::string_view key() const { return {key_bytes.data(), key_size}; }
@@ -190,7 +203,9 @@ static_assert(sizeof(RecordsHeader) == 72 && sizeof(TenantRecord) == 1088 && siz
               sizeof(SessionRecord) == 128 && sizeof(HoldRecord) == 256 && sizeof(EventRecord) == 32 &&
               sizeof(ObjectRecord) == 128);
 
+constexpr uint64_t kRunsOffset = 128;
 constexpr uint64_t kSessionsOffset = 4096;
+static_assert(kRunsOffset + sizeof(RunsRecord) <= kSessionsOffset);
 constexpr uint64_t kNamespacesOffset = kSessionsOffset + kSessionsMax * sizeof(SessionRecord);
 constexpr uint64_t kTenantsOffset = kNamespacesOffset + kNamespacesMax * sizeof(NamespaceRecord);
 constexpr uint64_t kHoldsOffset = kTenantsOffset + kTenantRecordsMax * sizeof(TenantRecord);

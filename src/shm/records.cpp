@@ -60,6 +60,11 @@ Records::Summary Records::inspect(const Fd& file) {
   return summary;
 }
 
+uint64_t Records::boot_of(const Fd& file) {
+  uint64_t boot = 0;
+  return pread(file.get(), &boot, sizeof boot, kRunsOffset + offsetof(RunsRecord, boot)) == sizeof boot ? boot : 0;
+}
+
 void Records::disown(const Fd& file) {
   constexpr uint64_t kNobody = 0;
   if (pwrite(file.get(), &kNobody, sizeof kNobody, offsetof(RecordsHeader, incarnation)) < 0) {

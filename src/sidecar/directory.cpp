@@ -5,10 +5,13 @@
 #include <numa.h>
 #include <numaif.h>
 #include <sys/stat.h>
+#include <sys/sysinfo.h>
 #include <sys/vfs.h>
 
+#include "base/host.h"
 #include "base/parallel.h"
 #include "base/size.h"
+#include "shm/hash.h"
 #include "sidecar/privacy.h"
 
 // Replaces libnuma's own, which would add a line to our error.
@@ -32,14 +35,20 @@ Fd create_file(const fs::path& path) {
   return open_file(path, O_RDWR | O_CREAT | O_EXCL);
 }
 
+uint64_t this_boot() { return hash_bytes(first_line("/proc/sys/kernel/random/boot_id"), 0); }
+
+bool has_magic(const fs::path& records) {
+  return first_line(records).starts_with({kRecordsMagic.data(), kRecordsMagic.size()});
+}
+
 }  // namespace
 
 Directory::Directory(const Config& config, std::function<void()> check_stop)
     : config_(config), check_stop_(std::move(check_stop)), paths_(config.dir) {
   refuse_planted(paths_);
   // A start replaces these files, and a sidecar makes its lock before any of them.
-  for (const fs::path& path : {paths_.arena, paths_.index}) {
-    if (fs::exists(path) && !fs::exists(paths_.lock) && !fs::exists(paths_.records)) {
+  for (const fs::path& path : {paths_.records, paths_.arena, paths_.index}) {
+    if (fs::exists(path) && !fs::exists(paths_.lock) && !has_magic(paths_.records)) {
       throw Error(KVS_INVALID, "{:?} is not kvsided's; move it, or choose another --dir", path.native());
     }
   }
@@ -75,10 +84,30 @@ bool Directory::try_lock() {
   return try_lock_byte(lock_, kSidecarByte) && fstat(lock_.get(), &status) == 0 && status.st_nlink != 0;
 }
 
+// The kernel writes such files back in any order, so after a loss of power a record may name bytes that it never had,
+// or an object that was removed.
+bool Directory::is_from_earlier_boot() const {
+  const Fd file = open_file(paths_.records, O_RDONLY);
+  struct statfs system {};
+  struct stat status {};
+  struct sysinfo host {};
+  if (fstatfs(file.get(), &system) != 0 || fstat(file.get(), &status) != 0 || sysinfo(&host) != 0) {
+    throw_errno("cannot look at {:?}", paths_.records.native());
+  }
+  if (system.f_type == TMPFS_MAGIC) return false;
+  // The format lets the field be 0. Every start writes the file, so its time tells too.
+  const uint64_t boot = Records::boot_of(file);
+  return boot != 0 ? boot != this_boot() : status.st_mtime < time(nullptr) - host.uptime;
+}
+
 bool Directory::open() {
   if (!config_.wipe && fs::exists(paths_.records)) {
-    adopt();
-    return false;
+    if (!is_from_earlier_boot()) {
+      adopt();
+      return false;
+    }
+    log(Level::kWarning, "{:?} is not on tmpfs, and its cache is from before the last boot: starting empty",
+        paths_.dir.native());
   }
   discard();
   try {
@@ -131,6 +160,7 @@ void Directory::adopt() {
     }
   }
   records_ = std::make_unique<Records>(std::move(records), config_.size, config_.max_objects, random_id());
+  publish(records_->runs().boot, this_boot());
   fault("start.adopted");
   fs::remove(paths_.index);
   index_ = std::make_unique<Index>(create_file(unfinished(paths_.index)), records_->objects.all(),
@@ -177,7 +207,7 @@ void Directory::grow_arena(const Fd& file, uint64_t filled) {
   }
   if (!is_huge && system.f_type != TMPFS_MAGIC) {
     log(Level::kWarning,
-        "{:?} is not on tmpfs, so the cache is written to disk, and is not safe to adopt after a reboot",
+        "{:?} is not on tmpfs, so the cache is written to disk, which is slow; a reboot still empties it",
         paths_.dir.native());
   }
 

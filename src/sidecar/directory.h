@@ -38,6 +38,7 @@ class Directory {
 
  private:
   bool try_lock();
+  [[nodiscard]] bool is_from_earlier_boot() const;
   void create();
   void adopt();
   void grow_arena(const Fd& file, uint64_t filled);

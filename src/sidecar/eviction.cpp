@@ -210,7 +210,9 @@ Kind Eviction::classify(Slot parent, const Arrival& arrival) {
 void Eviction::stamp(Slot slot, Kind kind, Place place) {
   nodes_[slot].kind = kind;
   nodes_[slot].epoch = epoch_;
-  objects_[slot].use = {.last_use = now_, .traits = uint64_t{kind} << kTraitsKindShift | epoch_};
+  UseHistory& use = objects_[slot].use;
+  use = {.last_use = now_,
+         .traits = uint64_t{use.ttl_seconds()} << UseHistory::kTtlShift | uint64_t{kind} << kTraitsKindShift | epoch_};
   link(slot, place, kYoung);
 }
 

@@ -22,6 +22,7 @@ struct Arrival {
   uint32_t batch_size = 1;  // New objects that its request brought.
   bool ends_batch = true;
   bool pulled = false;  // From a peer: it was stored before, and has now been asked for again.
+  uint32_t ttl_s = 0;   // The time to live that it had there.
 };
 
 // Decides which stored object goes next, as docs/eviction.md describes. Every call is O(1), amortised.

@@ -10,6 +10,14 @@ constexpr size_t kLeasesMax = 16384, kWaitingAsksMax = 8;
 constexpr uint64_t kLifeMsDefault = 3000, kLifeMsMax = 60'000;
 constexpr Millis kExpiryInterval{100};
 
+// For a reply that comes after its request has gone.
+std::vector<std::string> names_in(const Request& request) {
+  check_counts(0, std::max<size_t>(request.namespaces.size(), 1));
+  std::vector<std::string> names;
+  for (const kvs_bytes name : request.namespaces) names.emplace_back(as_view(name).substr(0, KVS_NAMESPACE_BYTES_MAX));
+  return names;
+}
+
 }  // namespace
 
 Millis lease_life(const Request& request) {
@@ -24,15 +32,21 @@ void Exports::handle(const Request& request, const Caller& caller, const Gate::P
       hello.proof = pass->key->proof;
       hello.secret = pass->secret;
     }
+    orders_.tell_latest(hello);
     router.send(caller, std::move(hello));
   } else if (request.verb == "ping") {
     router.send(caller, {});
   } else if (request.verb == "lock") {
     if (request.target == 0) return lock(request, caller, router, now);
-    const Reply reply = lock_ticket(request, now);
+    const std::vector<std::string> names = names_in(request);
+    Reply reply = lock_ticket(request, now);
+    orders_.tell(names, reply);
     if (!fault("peer.lock")) router.send(caller, reply);
   } else if (request.verb == "open") {
-    router.send(caller, open(request, now));
+    open(request, caller, router, now);
+  } else if (request.verb == "verify") {
+    verifier().check_reported(suspects_of(store_.get(renew(request, now), HoldKind::kLease), request));
+    router.send(caller, {});
   } else if (request.verb == "renew") {
     renew(request, now);
     router.send(caller, {});
@@ -94,9 +108,12 @@ void Exports::lock(const Request& request, const Caller& caller, Router& router,
   kvs_status ignored = KVS_OK;
   const bool reads_disk = request.each && !jobs_.is_full() && std::ranges::count(spaces, kNoNamespace) == 0 &&
                           fetches_.can_use_disk(query, ignored, now);
+  std::vector<std::string> names = names_in(request);
   // Most asks find nothing. Those take no lease, and are no event for eviction.
   if (count_hits(found, 1) == 0 && !reads_disk) {
-    if (!fault("peer.lock")) router.send(caller, {});
+    Reply miss;
+    orders_.tell(names, miss);
+    if (!fault("peer.lock")) router.send(caller, std::move(miss));
     return;
   }
 
@@ -109,7 +126,7 @@ void Exports::lock(const Request& request, const Caller& caller, Router& router,
     jobs_.start<Fetch>(lease, now, fetches_, &allowance_, Query{spaces, query.keys, true, true, true}, now,
                        answer_within(request));
   }
-  jobs_.await(id, 0, lease_life(request), [this, id, caller, spaces, is_cut, &router] {
+  jobs_.await(id, 0, lease_life(request), [this, id, caller, spaces, names = std::move(names), is_cut, &router] {
     const Hold* held = store_.holds.find(id);
     if (fault("peer.lock")) return;
     if (held == nullptr || !std::ranges::all_of(spaces, [&](NamespaceId space) {
@@ -123,13 +140,13 @@ void Exports::lock(const Request& request, const Caller& caller, Router& router,
     for (const NamespaceId space : spaces) {
       layouts.push_back(space == kNoNamespace ? kvs_bytes{} : as_bytes(store_.namespaces[space].layout()));
     }
-    extents_ = store_.extents(held->entries);
-    const Reply reply{.layouts = std::move(layouts),
-                      .extents = pack_extents(extents_),
-                      .count = held->key_count(),
-                      .ranks = held->about.ranks,
-                      .shortfall = is_cut || held->shortfall == KVS_LIMIT ? KVS_LIMIT : KVS_OK};
-    if (extents_.empty()) end(id);
+    Reply reply{.layouts = std::move(layouts),
+                .count = held->key_count(),
+                .ranks = held->about.ranks,
+                .shortfall = is_cut || held->shortfall == KVS_LIMIT ? KVS_LIMIT : KVS_OK};
+    describe(held->entries, reply);
+    orders_.tell(names, reply);
+    if (reply.extents.empty()) end(id);
     router.send(caller, reply);
   });
 }
@@ -145,22 +162,66 @@ Reply Exports::lock_ticket(const Request& request, Time now) {
   const HoldId id = grant(request, false, now);
   const size_t count = charge_leading(id, entries, ranks);
   entries.resize(count * ranks);
-  extents_ = store_.extents(store_.lease(id, std::move(entries), ranks, unix_ms()).entries);
-  return {.extents = pack_extents(extents_),
-          .count = count,
-          .ranks = ranks,
-          .shortfall = count < request.indices.size() ? KVS_LIMIT : KVS_OK};
+  Reply reply{.count = count, .ranks = ranks, .shortfall = count < request.indices.size() ? KVS_LIMIT : KVS_OK};
+  describe(store_.lease(id, std::move(entries), ranks, unix_ms()).entries, reply);
+  return reply;
 }
 
-Reply Exports::open(const Request& request, Time now) {
+void Exports::describe(std::span<const Slot> slots, Reply& reply) {
+  extents_ = store_.extents(slots);
+  reply.extents = pack_extents(extents_);
+  ttls_.clear();
+  for (size_t entry = 0; entry < extents_.size(); ++entry) {
+    const uint32_t ttl = slots[entry] != kNoSlot ? store_.objects.ttl_seconds(slots[entry]) : 0;
+    if (ttl == 0) continue;
+    ttls_.resize(entry);
+    ttls_.push_back(ttl);
+  }
+  reply.ttls = {reinterpret_cast<const char*>(ttls_.data()), ttls_.size() * sizeof(uint32_t)};
+}
+
+HoldId Exports::start_open(const Request& request, Time now) {
   Side side;
   decode(request.source, side);
   Selection source(store_, 0, side, Selection::Use::kSource);
+  if (!source.is_cache()) jobs_.check_room();
   const HoldId id = grant(request, false, now);
-  // A cache is held by its session anyway.
-  if (!source.is_cache()) charge(id, source.pinned());
-  Shape shape = leases_.at(id).side.emplace(std::move(source)).shape();
-  return {.layers = shape.layers, .tensors = shape.tensors, .sizes = std::move(shape.sizes)};
+  // A cache is held by its session anyway, and has no checksum.
+  if (!source.is_cache()) {
+    charge(id, source.pinned());
+    jobs_.start<Verification>(add_task(store_.holds, jobs_, id, {source.pinned().begin(), source.pinned().end()}), now,
+                              verifier());
+  }
+  leases_.at(id).side.emplace(std::move(source));
+  return id;
+}
+
+void Exports::open(const Request& request, const Caller& caller, Router& router, Time now) {
+  fault("peer.open");
+  auto wait = allowance_.wait(request.session);
+  std::vector<std::string> names = names_in(request);
+  const HoldId id = request.target != 0 ? renew(request, now) : start_open(request, now);
+  jobs_.await(id, 0, answer_within(request),
+              [this, id, caller, names = std::move(names), wait = std::move(wait), &router] {
+                if (jobs_.running(id) != nullptr) return router.send(caller, {.status = KVS_RUNNING});
+                const auto lease = leases_.find(id);
+                const Selection* side = lease != leases_.end() && lease->second.side ? &*lease->second.side : nullptr;
+                if (side == nullptr)
+                  return router.send(caller, {.status = KVS_NOT_FOUND, .error = "the side is no longer open"});
+                if (const Hold* check = store_.holds.find(id);
+                    check != nullptr && check->outcome && check->outcome->status != KVS_OK) {
+                  end(id);
+                  return router.send(caller, {.status = KVS_CORRUPT, .error = kSourceIsDamaged});
+                }
+                if (!side->pinned().empty() && side->space().state != State::kLive) {
+                  end(id);
+                  return router.send(caller, {.status = KVS_NOT_FOUND, .error = "the namespace has been flushed"});
+                }
+                Shape shape = side->shape();
+                Reply reply{.layers = shape.layers, .tensors = shape.tensors, .sizes = std::move(shape.sizes)};
+                orders_.tell(names, reply);
+                router.send(caller, std::move(reply));
+              });
 }
 
 void Exports::offer(uint64_t push, uint64_t reader, Selection source, uint64_t layers_ready) {

@@ -15,13 +15,14 @@ namespace kvside {
 class Exports {
  public:
   Exports(Fetches& fetches, ucx::Engine& engine, Jobs& jobs, const Links& links, Allowance& allowance,
-          uint64_t incarnation)
+          const FlushOrders& orders, uint64_t incarnation)
       : fetches_(fetches),
         store_(fetches.store),
         engine_(engine),
         jobs_(jobs),
         links_(links),
         allowance_(allowance),
+        orders_(orders),
         own_(incarnation | kPeerOwner) {}
 
   // `pass` is null in a cluster with no key.
@@ -44,6 +45,7 @@ class Exports {
   // Ends the leases that have expired.
   void tick(Time now);
   [[nodiscard]] Time next_check() const { return leases_.empty() ? Time::max() : next_check_; }
+  [[nodiscard]] Verifier& verifier() const { return fetches_.verifier; }
   [[nodiscard]] uint64_t bytes_served() const { return bytes_served_; }
 
  private:
@@ -58,7 +60,11 @@ class Exports {
 
   void lock(const Request& request, const Caller& caller, Router& router, Time now);
   Reply lock_ticket(const Request& request, Time now);
-  Reply open(const Request& request, Time now);
+  // Gives the reply the extents and the times to live of these objects. They last until the next call.
+  void describe(std::span<const Slot> slots, Reply& reply);
+  // It is answered once the source's objects have been checked.
+  void open(const Request& request, const Caller& caller, Router& router, Time now);
+  HoldId start_open(const Request& request, Time now);
   // Charges the objects to the lease's peer. If they do not all fit, it ends the lease and throws KVS_LIMIT.
   void charge(HoldId lease, std::span<const Slot> slots);
   // The same if not even one key's do. Returns how many leading keys fit.
@@ -73,9 +79,11 @@ class Exports {
   Jobs& jobs_;
   const Links& links_;
   Allowance& allowance_;
+  const FlushOrders& orders_;
   uint64_t own_;
   std::map<HoldId, Export> leases_;
-  std::vector<Extent> extents_;  // Of the reply being made.
+  std::vector<Extent> extents_;
+  std::vector<uint32_t> ttls_;
   Time next_check_;
   uint64_t bytes_served_ = 0;
 };

@@ -112,6 +112,8 @@ void Fetch::answered(Link& link, const Reply& reply, Time now) {
   if (offer == nullptr || offer->state != Offer::State::kAsked) return;
   offer->state = reply.extents.empty() ? Offer::State::kOver : Offer::State::kLeased;
   offer->extents = reply.extents;
+  offer->ttls = reply.ttls;
+  for (size_t rank = 0; rank < spaces_.size(); ++rank) offer->flushed_ms.push_back(FlushOrders::issued_ms(reply, rank));
   if (is_stale()) return end(KVS_STALE, now);
   if (reply.status != KVS_OK) {
     note(reply.status == KVS_LAYOUT_MISMATCH || reply.status == KVS_LIMIT ? static_cast<kvs_status>(reply.status)
@@ -142,6 +144,7 @@ void Fetch::send_lock(Offer& offer, Time now) {
     request.layouts.push_back(as_bytes(store_.namespaces[space].layout()));
   }
   for (const size_t key : missing_) request.keys.push_back(keys_[key]);
+  request.orders = shared_->orders.of(request.namespaces);
   request.target = ticket_;
   if (ticket_ != 0) request.indices.assign(missing_.begin(), missing_.end());
   const bool sent = !is_stale() && offer.link->send(std::move(request), now);
@@ -180,6 +183,13 @@ bool Fetch::is_stale() const {
   return !std::ranges::all_of(spaces_, [&](NamespaceId space) { return store_.namespaces.is_live(space); });
 }
 
+bool Fetch::has_missed_a_flush(const Offer& offer) const {
+  for (size_t rank = 0; rank < offer.flushed_ms.size(); ++rank) {
+    if (offer.flushed_ms[rank] < shared_->orders.issued_ms(store_.namespaces[spaces_[rank]].name())) return true;
+  }
+  return false;
+}
+
 Extent Fetch::on_disk(size_t entry) const {
   if (disk_ == nullptr) return {};
   return disk_->find(spaces_[entry % spaces_.size()], as_view(keys_[entry / spaces_.size()]));
@@ -211,6 +221,9 @@ void Fetch::take_local(bool is_fetched) {
 void Fetch::plan(Time now) {
   if (phase_ != Phase::kAsking && phase_ != Phase::kBlocked) return;
   if (is_stale()) return end(KVS_STALE, now);
+  for (Offer& offer : offers_) {
+    if (has_missed_a_flush(offer)) send_unlock(offer, now);
+  }
   const auto any_offer = [&](Offer::State state) { return std::ranges::count(offers_, state, &Offer::state) != 0; };
   const bool is_open = is_seeking_ || any_offer(Offer::State::kConnecting) || any_offer(Offer::State::kAsked);
   const auto has_last_hinted = [&](const Offer& offer) {
@@ -335,6 +348,7 @@ void Fetch::landed(const ucx::Landed& news, Time now) {
   fault("pull.landed");
   Offer& offer = offers_[news.transfer - id()];
   const bool over_rdma = offer.link && shared_->engine.uses_rdma(offer.link->remote());
+  Request report{.verb = "verify", .target = id()};
   for (const uint32_t checksum : news.checksums) {
     Item& item = items_[offer.items[offer.landed++]];
     item.state = checksum == item.extent.checksum ? Item::State::kLanded : Item::State::kFailed;
@@ -344,10 +358,11 @@ void Fetch::landed(const ucx::Landed& news, Time now) {
     offer.link->pulled.add(item.extent.size, over_rdma);
     fetches_.counters.bytes_pulled += item.extent.size;
     if (!is_corrupt) continue;
-    log(Level::kWarning, "an object from peer {} failed its checksum; run kvctl verify there",
-        offer.link->address().text());
+    log(Level::kWarning, "an object from peer {} failed its checksum", offer.link->address().text());
     ++fetches_.counters.corrupt_pulls;
+    if (report.indices.size() < KVS_KEYS_MAX) report.indices.push_back(item.peer_entry);
   }
+  if (!report.indices.empty() && offer.state == Offer::State::kLeased) offer.link->send(std::move(report), now);
   if (news.state == ucx::Landed::State::kRunning) return commit(now);
 
   offer.is_transferring = false;
@@ -379,7 +394,8 @@ void Fetch::commit(Time now) {
     if (item.state == Item::State::kLanded) {
       const Arrival arrival{.batch_size = static_cast<uint32_t>(items_.size()),
                             .ends_batch = committed_ + spaces_.size() >= items_.size(),
-                            .pulled = true};
+                            .pulled = true,
+                            .ttl_s = ttl_at(offers_[item.offer].ttls, item.peer_entry)};
       hold(item.entry, store_.objects.commit(item.slot, item.extent.checksum, parent_of(item.entry), arrival), true);
       fault("pull.committed");
     }

@@ -7,10 +7,12 @@
 #include <unordered_set>
 
 #include "sidecar/allowance.h"
+#include "sidecar/cluster/flush_orders.h"
 #include "sidecar/disk/tier.h"
 #include "sidecar/jobs.h"
 #include "sidecar/link.h"
 #include "sidecar/store.h"
+#include "sidecar/verifier.h"
 #include "ucx/engine.h"
 
 namespace kvside {
@@ -31,6 +33,7 @@ struct Fetches {
 
   Store& store;
   disk::Tier* disk;  // Null without --disk.
+  Verifier& verifier;
   // The identities of the objects in flight. A fetch that wants one waits for it rather than pull it again.
   std::unordered_multiset<uint64_t> claims;
   PullCounters counters;
@@ -44,6 +47,7 @@ class Fetch final : public Job {
     Store& store;
     ucx::Engine& engine;
     Allowance& allowance;
+    const FlushOrders& orders;
     uint64_t incarnation;
     Millis peer_timeout;
   };
@@ -90,7 +94,8 @@ class Fetch final : public Job {
 
     std::shared_ptr<Link> link;
     State state = State::kConnecting;
-    std::string extents;
+    std::string extents, ttls;
+    std::vector<uint64_t> flushed_ms;  // By rank, the last cluster flush that the peer had obeyed.
     uint64_t bytes = 0;
     std::vector<size_t> items;  // In the order of its transfer.
     size_t landed = 0;
@@ -115,6 +120,7 @@ class Fetch final : public Job {
   void note(kvs_status why) { shortfall_ = shortfall_ == KVS_OK ? why : shortfall_; }
   [[nodiscard]] bool is_whole(size_t key) const;
   [[nodiscard]] bool is_stale() const;
+  [[nodiscard]] bool has_missed_a_flush(const Offer& offer) const;
   // All zero unless the disk is in use and has it.
   [[nodiscard]] Extent on_disk(size_t entry) const;
   void hold(size_t entry, Slot slot, bool is_fetched);

@@ -64,8 +64,24 @@ void Pull::link_up(Link& link, Time now) {
     if (link.incarnation() == offer->lease.owner) return begin(offer->shape, offer->streamed, now);
     return fail(KVS_PEER_FAILED, fmt::format("another sidecar answers at {}", link.address().text()), now);
   }
-  has_lease_ = link.send(
-      {.verb = "open", .id = id(), .timeout_ms = link.lease_life_ms(), .source = std::get<std::string>(source_)}, now);
+  send_open(0, now);
+}
+
+std::string_view Pull::source_space() const {
+  Side side;
+  decode(std::get<std::string>(source_), side);
+  return side.space;
+}
+
+void Pull::send_open(uint64_t target, Time now) {
+  Request open{.verb = "open",
+               .id = id(),
+               .namespaces = {as_bytes(source_space())},
+               .timeout_ms = link_->lease_life_ms(),
+               .target = target};
+  if (target == 0) open.source = std::get<std::string>(source_);
+  open.orders = shared_.orders.of(open.namespaces);
+  has_lease_ = link_->send(std::move(open), now);
   if (!has_lease_) fail(KVS_PEER_FAILED, waiting_for() + " takes no more requests", now);
 }
 
@@ -78,7 +94,11 @@ void Pull::link_lost(Link& link, kvs_status why, Time now) {
 
 void Pull::answered(Link& link, const Reply& reply, Time now) {
   if (&link != link_.get() || !has_lease_ || next_renewal_ != Time::max()) return;
+  if (reply.status == KVS_RUNNING) return send_open(id(), now);
   if (reply.status != KVS_OK) return fail(link, reply.status, reply.error, now);
+  if (FlushOrders::issued_ms(reply, 0) < shared_.orders.issued_ms(source_space())) {
+    return fail(link, KVS_STALE, "it has missed a cluster flush of the namespace", now);
+  }
   next_renewal_ = now + shared_.peer_timeout;
   begin({reply.layers, reply.tensors, reply.sizes}, false, now);
 }
@@ -107,6 +127,14 @@ void Pull::landed(const ucx::Landed& news, Time now) {
     link_->pulled.add(bytes, shared_.engine.uses_rdma(link_->remote()));
     shared_.fetches.counters.bytes_pulled += bytes;
     link_->transfer_succeeded();
+  } else if (news.state == Landing::kCorrupt) {
+    log(Level::kWarning, "a transfer from {} failed its checksum", waiting_for());
+    ++shared_.fetches.counters.corrupt_pulls;
+    fail(KVS_CORRUPT,
+         fmt::format(
+             "the bytes from {} fail their checksum: they were damaged on the way, or changed at the source meanwhile",
+             waiting_for()),
+         now);
   } else if (news.state == Landing::kBroken && !is_lost_) {
     link_->transfer_broke(now);
   } else {

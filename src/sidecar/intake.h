@@ -41,10 +41,17 @@ class Intake : public Task {
 
 class LocalCopy final : public Intake {
  public:
-  LocalCopy(uint64_t id, Hold& hold, Copier& copier, Selection source, Selection destination, Time deadline)
-      : Intake(id, hold, std::move(destination), deadline), copier_(copier), source_(std::move(source)) {}
+  LocalCopy(uint64_t id, Hold& hold, Copier& copier, Verifier& verifier, Selection source, Selection destination,
+            Time deadline)
+      : Intake(id, hold, std::move(destination), deadline),
+        copier_(copier),
+        verifier_(verifier),
+        source_(std::move(source)) {}
 
-  void start(Time now) { begin(source_.shape(), false, now); }
+  void start(Time now) { source_.is_cache() ? verified(true, now) : verifier_.check(source_.pinned(), *this); }
+  void verified(bool is_good, Time now) override {
+    is_good ? begin(source_.shape(), false, now) : fail(KVS_CORRUPT, kSourceIsDamaged, now);
+  }
 
  private:
   void move(uint64_t transfer, Step step, std::vector<ucx::Range> into) override {
@@ -54,6 +61,7 @@ class LocalCopy final : public Intake {
   [[nodiscard]] std::string waiting_for() const override { return "the copy"; }
 
   Copier& copier_;
+  Verifier& verifier_;
   Selection source_;
 };
 
@@ -84,6 +92,9 @@ class Pull final : public Intake {
 
  private:
   void move(uint64_t transfer, Step step, std::vector<ucx::Range> into) override;
+  // With a `target`, it asks again for the answer to the first.
+  void send_open(uint64_t target, Time now);
+  [[nodiscard]] std::string_view source_space() const;
   bool stop(Time now) override;
   [[nodiscard]] std::string waiting_for() const override { return "peer " + link_->address().text(); }
 

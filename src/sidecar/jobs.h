@@ -28,6 +28,7 @@ class Job {
   virtual void link_lost(Link& /*link*/, kvs_status /*why*/, Time /*now*/) {}
   virtual void answered(Link& /*link*/, const Reply& /*reply*/, Time /*now*/) {}
   virtual void landed(const ucx::Landed& /*news*/, Time /*now*/) {}
+  virtual void verified(bool /*is_good*/, Time /*now*/) {}
   virtual void ready(uint64_t /*layers*/) { throw Error(KVS_INVALID, "the task is not a streamed push"); }
   // Every few milliseconds.
   virtual void tick(Time now) = 0;

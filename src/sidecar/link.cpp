@@ -225,6 +225,7 @@ void Link::greeted(const Reply& hello, const char* host, Time now) {
   state_ = State::kUp;
   last_cause_.clear();
   log(Level::kInfo, "peer {} is up", address_.text());
+  shared_.listener.link_replied(*this, hello);
   shared_.listener.link_up(*this);
 }
 

@@ -43,6 +43,7 @@ class Link {
     virtual void link_up(Link& link) = 0;
     // Every request that had no reply is lost, and so are the leases. `incarnation` is still the old one.
     virtual void link_lost(Link& link, kvs_status why) = 0;
+    // The reply to the hello comes here too, just before link_up().
     virtual void link_replied(Link& link, const Reply& reply) = 0;
     virtual void check_by(Time deadline) = 0;
 

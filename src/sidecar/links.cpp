@@ -10,9 +10,10 @@ constexpr int kTimeoutsUntilIdle = 60;
 }  // namespace
 
 Links::Links(const Config& config, Reactor& reactor, uint64_t incarnation, ucx::Engine& engine, Jobs& jobs,
-             const ClusterKeys& keys)
+             FlushOrders& orders, const ClusterKeys& keys)
     : engine_(engine),
       jobs_(jobs),
+      orders_(orders),
       context_(1, kLinkSocketsMax),
       shared_{context_,
               reactor,
@@ -136,6 +137,7 @@ void Links::link_lost(Link& link, kvs_status why) {
 }
 
 void Links::link_replied(Link& link, const Reply& reply) {
+  orders_.learn(reply.namespaces, reply.orders);
   if ((reply.id & kNoJob) != 0) return on_reply(link, reply);
   jobs_.advance(reply.id, [&](Job& job) { job.answered(link, reply, Clock::now()); });
 }

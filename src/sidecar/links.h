@@ -1,6 +1,7 @@
 // The table of links, and the tasks that change it.
 #pragma once
 
+#include "sidecar/cluster/flush_orders.h"
 #include "sidecar/link.h"
 #include "sidecar/task.h"
 #include "ucx/engine.h"
@@ -13,7 +14,7 @@ class Links final : Link::Listener {
   using All = std::vector<std::shared_ptr<Link>>;
 
   Links(const Config& config, Reactor& reactor, uint64_t incarnation, ucx::Engine& engine, Jobs& jobs,
-        const ClusterKeys& keys = {});
+        FlushOrders& orders, const ClusterKeys& keys = {});
 
   [[nodiscard]] const All& all() const { return links_; }
   // These two are null if there is none, and pass over links that drain. The second finds only one that is up.
@@ -49,6 +50,7 @@ class Links final : Link::Listener {
 
   ucx::Engine& engine_;
   Jobs& jobs_;
+  FlushOrders& orders_;
   // Links have an I/O thread that no client's request goes through.
   zmq::context_t context_;
   Link::Shared shared_;

@@ -80,6 +80,7 @@ void serve(const Config& config, const std::optional<Peers::Place>& place, Direc
   Records& records = directory.records();
   Store store(records, directory.index(), config.eviction);
   if (folder != nullptr) directory.index().note_disk();
+  FlushLog flushes = reconcile_tiers(config, records, store, folder);
   directory.publish_index();
   malloc_trim(0);  // Rebuilding the store took temporary memory for every object.
   if (records.damaged != 0) log(Level::kWarning, "dropped {} damaged records", records.damaged);
@@ -89,17 +90,19 @@ void serve(const Config& config, const std::optional<Peers::Place>& place, Direc
   Jobs jobs;
   std::optional<disk::Tier> tier;
   if (folder != nullptr) tier.emplace(*folder, config.disk_size, directory.arena(), records, store, jobs, reactor);
-  Fetches fetches{store, tier ? &*tier : nullptr};
+  Verifier verifier(reactor, directory.arena(), store, jobs);
+  Fetches fetches{store, tier ? &*tier : nullptr, verifier};
+  Removals removals(config, reactor, records, store, fetches.disk, std::move(flushes));
   std::optional<Peers> peers;
   if (place) {
-    peers.emplace(config, *place, context, reactor, records, directory.arena(), fetches, jobs);
+    peers.emplace(config, *place, context, reactor, records, directory.arena(), fetches, jobs, removals);
     log(Level::kInfo, "serving peers on {}, with {}", peers->address(),
         peers->is_tunnelled() ? "the payload encrypted"
                               : fmt::format("UCX over {} on {}, port {}", peers->engine().transport(),
                                             printable(peers->devices()), peers->ucx_port()));
   }
   Service service(context, reactor, directory.paths().endpoint(), directory.paths().events_endpoint(), records,
-                  directory.lock_file(), directory.arena(), fetches, jobs, peers ? &*peers : nullptr);
+                  directory.lock_file(), directory.arena(), fetches, jobs, removals, peers ? &*peers : nullptr);
   bool stopping = false;
   reactor.watch(stop.fd(), [&] {
     stopping = stop.arrived();

@@ -10,6 +10,11 @@ namespace kvside {
 
 constexpr NamespaceId kNoNamespace{0};
 
+// Whether a namespace, or a queue's tag, belongs to the model.
+inline bool is_of_model(std::string_view name, std::string_view model) {
+  return name.starts_with(model) && (name.size() == model.size() || name[model.size()] == '/');
+}
+
 // The names and layouts of namespaces. A flush retires the record, which stays until no object record refers to it.
 class Namespaces {
  public:

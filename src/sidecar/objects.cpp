@@ -25,7 +25,8 @@ Objects::Objects(Records& records, Index& index, Namespaces& namespaces, Evictio
       namespaces_(namespaces),
       allocator_(records.arena_bytes(), table_.all().size()),
       eviction_(table_.all(), policy, records.arena_bytes()),
-      use_order_(table_.all().size()) {
+      use_order_(table_.all().size()),
+      own_expiries_(table_.all().size()) {
   std::vector<std::pair<uint64_t, Slot>> by_offset;
   by_offset.reserve(table_.count());
   for (Slot slot = 1; slot < table_.count(); ++slot) {
@@ -122,6 +123,8 @@ Slot Objects::commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival)
 
   arrival.identity = identity(space, object.key());
   object.checksum = checksum;
+  // A time that is too long for the field is cut, which is safe.
+  object.use.traits = std::min<uint64_t>(arrival.ttl_s, UINT64_MAX >> UseHistory::kTtlShift) << UseHistory::kTtlShift;
   object.parent = parent != kNoSlot && table_[parent].state == State::kLive ? parent : kNoSlot;
   object.parent_serial = table_[object.parent].serial;
   object.chain = object.parent != kNoSlot ? table_[parent].chain : static_cast<uint32_t>(arrival.identity) | 1U;
@@ -131,7 +134,7 @@ Slot Objects::commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival)
   index_.insert(slot, arrival.identity);
   eviction_.assign(slot, pool_for(slot));
   eviction_.add(slot, arrival);
-  if (eviction_.pool_of(slot) != kNoTenant) renew(slot);
+  renew(slot);
   for (Observer& observer : observers) observer.stored(slot, arrival);
   if (!arrival.pulled) {
     ++totals_.objects_stored;
@@ -198,6 +201,7 @@ void Objects::unlist(Slot slot, Departure why) {
   index_.erase(slot);
   if (is_kept(slot)) count_kept(slot, -1);
   if (eviction_.pool_of(slot) != kNoTenant) use_order_.erase(slot);
+  if (object.use.ttl_seconds() != 0) own_expiries_.erase(slot);
   eviction_.remove(slot, why == Departure::kEvicted ? identity(space_of(object), object.key()) : 0);
   if (why == Departure::kEvicted && disk != nullptr && disk->has(space_of(object), object.key()))
     why = Departure::kToDisk;

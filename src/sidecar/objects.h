@@ -9,6 +9,7 @@
 #include "shm/allocator.h"
 #include "shm/index.h"
 #include "shm/records.h"
+#include "sidecar/deadlines.h"
 #include "sidecar/eviction.h"
 #include "sidecar/namespaces.h"
 #include "sidecar/observer.h"
@@ -43,6 +44,11 @@ class Objects {
   Slot reserve(NamespaceId space, std::string_view key, uint64_t size, Slot parent);
   // Returns the object that has the key from now on: `slot`, or one that came first.
   Slot commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival);
+  // Ends the writing of an object that no key is to find. It goes with its last pin.
+  void commit_unlisted(Slot slot, uint32_t checksum) {
+    table_[slot].checksum = checksum;
+    remove(slot);
+  }
   // Ends a live or reserved object. Those who pinned it keep its bytes.
   void remove(Slot slot, Departure why = Departure::kRemoved);
 
@@ -59,8 +65,10 @@ class Objects {
   void use(std::span<const Slot> slots) {
     eviction_.tick();
     eviction_.use(slots);
-    if (namespaces_.tenants.by_name().empty()) return;
-    for (const Slot slot : slots) renew(slot);
+    if (namespaces_.tenants.by_name().empty() && own_expiries_.empty()) return;
+    for (const Slot slot : slots) {
+      if (slot != kNoSlot) renew(slot);
+    }
   }
 
   // Makes a namespace miss at once. Its objects go in the calls of sweep() that follow.
@@ -75,6 +83,8 @@ class Objects {
   // Returns whether it had such a pin.
   bool let_go(Slot slot);
   [[nodiscard]] bool is_kept(Slot live) const { return table_[live].used_unix_s == ObjectRecord::kPinned; }
+  // The shorter of its namespace's and its own, or 0.
+  [[nodiscard]] uint32_t ttl_seconds(Slot slot) const;
   // Call after every turn. Does a bounded amount of the work that terms ask for, and returns when more is due.
   uint64_t enforce(uint64_t unix_ms);
 
@@ -116,6 +126,7 @@ class Objects {
   void count_kept(Slot slot, int64_t change);
   void move_some(int& steps);
   uint64_t expire(TenantId id, uint64_t unix_ms, int& steps);
+  uint64_t expire_copies(uint64_t unix_ms, int& steps);
 
   Records& records_;
   Table<ObjectRecord>& table_;
@@ -124,6 +135,7 @@ class Objects {
   Allocator allocator_;
   Eviction eviction_;
   UseOrder use_order_;
+  Deadlines own_expiries_;  // Of the objects that came with a time to live. 0 stands for "just used".
   Totals totals_;
   std::vector<Slot> orphans_;  // Found at start-up in a state that needs a pin.
   uint64_t unswept_ = 0;       // Live objects of flushed namespaces.

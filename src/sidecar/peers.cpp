@@ -52,17 +52,18 @@ void Peers::Place::check_port() const {
 }
 
 Peers::Peers(const Config& config, const Place& place, zmq::context_t& context, Reactor& reactor,
-             const Records& records, std::span<char> arena, Fetches& fetches, Jobs& jobs)
+             const Records& records, std::span<char> arena, Fetches& fetches, Jobs& jobs, Removals& removals)
     : jobs_(jobs),
       devices_(place.devices.text()),
       key_file_(config.cluster_key),
       endpoint_("tcp://" + Address{place.address.host(), place.port}.text()),
       gate_(make_gate(config, place.keys, reactor)),
       allowance_(fetches.store.objects, config.peer_limit_bytes),
+      orders_(config, removals),
       engine_(make_engine(config, place, arena)),
-      shared_{fetches, fetches.store, engine_, allowance_, records.incarnation(), config.peer_timeout},
-      links_(config, reactor, records.incarnation(), engine_, jobs, place.keys),
-      exports_(fetches, engine_, jobs, links_, allowance_, records.incarnation()),
+      shared_{fetches, fetches.store, engine_, allowance_, orders_, records.incarnation(), config.peer_timeout},
+      links_(config, reactor, records.incarnation(), engine_, jobs, orders_, place.keys),
+      exports_(fetches, engine_, jobs, links_, allowance_, orders_, records.incarnation()),
       router_(
           gate_ ? gate_->context() : context, reactor, records, is_tunnelled() ? Router::kBehindTunnel : endpoint_,
           [this](const Request& request, const Caller& caller) { handle(request, caller); },
@@ -103,9 +104,13 @@ void Peers::reload_keys(Time now) {
 void Peers::handle(const Request& request, const Caller& caller) {
   const Time now = Clock::now();
   const Gate::Pass* pass = gate_ ? &gate_->check(router_.caller_user(), router_.caller_host()) : nullptr;
+  orders_.learn(request.namespaces, request.orders);
   if (on_request(request, caller)) return;
   if (request.verb == "progress") return imports_.progress(request, caller, now);
-  if (request.verb == "survey") return router_.send(caller, {.json = cluster_->answer(request)});
+  if (request.verb == "survey") {
+    return cluster_->answer(request, now + answer_within(request),
+                            [this, caller](Reply reply) { router_.send(caller, std::move(reply)); });
+  }
   if (request.verb == "push") {
     // A node that drains says its role. Its objects may go to any node of the same.
     request.role == role() && request.destination.empty() ? check_takes_work() : check_may_receive();

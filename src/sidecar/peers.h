@@ -24,7 +24,7 @@ class Peers {
   };
 
   Peers(const Config& config, const Place& place, zmq::context_t& context, Reactor& reactor, const Records& records,
-        std::span<char> arena, Fetches& fetches, Jobs& jobs);
+        std::span<char> arena, Fetches& fetches, Jobs& jobs, Removals& removals);
   Peers(const Peers&) = delete;
   Peers& operator=(const Peers&) = delete;
   ~Peers();
@@ -46,6 +46,7 @@ class Peers {
   void check_may_receive() const;
 
   [[nodiscard]] Cluster& cluster() const { return *cluster_; }
+  FlushOrders& orders() { return orders_; }
   Links& links() { return links_; }
   Exports& exports() { return exports_; }
   Imports& imports() { return imports_; }
@@ -77,6 +78,7 @@ class Peers {
   std::string endpoint_;        // Once it is bound, with the port that was picked.
   std::unique_ptr<Gate> gate_;  // Null if there is no key. It outlives the sockets of its context.
   Allowance allowance_;
+  FlushOrders orders_;
   ucx::Engine engine_;
   Fetch::Shared shared_;
   Links links_;

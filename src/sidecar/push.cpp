@@ -16,12 +16,19 @@ Push::Push(uint64_t id, Hold& hold, Exports& exports, std::shared_ptr<Link> link
   layers_ready_ = is_streamed_ ? 0 : KVS_LAYERS_MAX;
 }
 
+// The receiver checks whole objects itself, and reports those that fail.
 void Push::start(Time now) {
+  source_ && !source_->is_cache() ? exports_.verifier().check(source_->pinned(), *this) : verified(true, now);
+}
+
+void Push::verified(bool is_good, Time now) {
+  if (!is_good) return fail(KVS_CORRUPT, kSourceIsDamaged, now);
+  is_verified_ = true;
   if (link_->state() == Link::State::kUp) link_up(*link_, now);
 }
 
 void Push::link_up(Link& link, Time now) {
-  if (&link != link_.get() || is_stopping()) return;
+  if (&link != link_.get() || is_stopping() || !is_verified_) return;
   if (source_) exports_.offer(id(), link.incarnation(), std::move(*source_), layers_ready_);
   Request request;
   decode(ask_, request);

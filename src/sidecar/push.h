@@ -18,6 +18,7 @@ class Push final : public Task {
   void link_up(Link& link, Time now) override;
   void link_lost(Link& link, kvs_status why, Time now) override;
   void answered(Link& link, const Reply& reply, Time now) override;
+  void verified(bool is_good, Time now) override;
   void ready(uint64_t layers) override;
 
  private:
@@ -29,7 +30,7 @@ class Push final : public Task {
   std::shared_ptr<Link> link_;
   std::string ask_;
   std::optional<Selection> source_;  // Until the link is up.
-  bool has_source_, is_streamed_ = false, was_sent_ = false;
+  bool has_source_, is_streamed_ = false, is_verified_ = false, was_sent_ = false;
   uint64_t layers_ready_ = 0;
 };
 

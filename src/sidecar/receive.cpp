@@ -99,7 +99,8 @@ void Receive::tick(Time now) {
     }
     if (pull.status == KVS_OK || pull.status == KVS_RUNNING || is_stopping()) continue;
     // Only its sender's end or silence cancels a pull while the receive goes on.
-    fail(KVS_PEER_FAILED, pull.status == KVS_CANCELLED ? "the sender gave up or fell silent" : pull.cause, now);
+    fail(pull.status == KVS_CORRUPT ? KVS_CORRUPT : KVS_PEER_FAILED,
+         pull.status == KVS_CANCELLED ? "the sender gave up or fell silent" : pull.cause, now);
   }
   Task::tick(now);
   conclude(now);

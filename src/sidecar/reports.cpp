@@ -77,6 +77,7 @@ Json stats(const Subjects& node) {
       {"bytes_served", node.peers != nullptr ? node.peers->bytes_served() : 0},
       {"shortfalls", pulls.shortfalls},
       {"corrupt_pulls", pulls.corrupt_pulls},
+      {"corrupt_objects", node.fetches.verifier.dropped()},
       {"peers_asked", pulls.peers_asked},
       {"directory_state", directory != nullptr ? directory_state : ""},
       {"directory_trouble", herald.trouble},

@@ -6,7 +6,6 @@
 namespace kvside {
 namespace {
 
-constexpr size_t kFlushesMax = 4096;
 // Bounds one reply to `list`, and the time that it takes.
 constexpr size_t kListPlaces = 4096;
 constexpr Millis kLivenessInterval{100};
@@ -20,13 +19,14 @@ Millis bounded(uint64_t timeout_ms) { return Millis(std::min(timeout_ms, kTimeou
 
 Service::Service(zmq::context_t& context, Reactor& reactor, const std::string& endpoint,
                  const std::string& events_endpoint, Records& records, const Fd& lock_file, std::span<char> arena,
-                 Fetches& fetches, Jobs& jobs, Peers* peers)
+                 Fetches& fetches, Jobs& jobs, Removals& removals, Peers* peers)
     : records_(records),
       fetches_(fetches),
       store_(fetches.store),
       jobs_(jobs),
+      removals_(removals),
       peers_(peers),
-      transfers_(reactor, arena, store_, jobs, peers),
+      transfers_(reactor, arena, store_, jobs, fetches.verifier, peers),
       sessions_(records, store_.holds, lock_file),
       router_(context, reactor, records, endpoint,
               [this](const Request& request, const Caller& caller) { handle(request, caller); }),
@@ -36,6 +36,7 @@ Service::Service(zmq::context_t& context, Reactor& reactor, const std::string& e
   if (peers == nullptr) return;
   inlet_.emplace(hub_, store_, jobs, *peers, arena.size());
   peers->cluster().own_stats = [this] { return report_on("stats"); };
+  peers->orders().on_obey = [this](std::string_view space) { desk_.drop_tickets_of(space); };
 }
 
 void Service::handle(const Request& request, const Caller& caller) {
@@ -50,6 +51,7 @@ void Service::handle(const Request& request, const Caller& caller) {
       {"lookup", &Service::lookup},
       {"join", &Service::join},
       {"prefetch", &Service::prefetch},
+      {"verify", &Service::verify},
       {"send", &Service::at_desk<&Desk::send, true>},
       {"take", &Service::take},
       {"ack", &Service::at_desk<&Desk::ack>},
@@ -270,6 +272,17 @@ void Service::unlock(const Request& request, const Caller& caller) {
   router_.send(caller, {});
 }
 
+void Service::verify(const Request& request, const Caller& caller) {
+  session_of(request);
+  const Hold& lease = store_.get({request.session, request.target}, HoldKind::kLease);
+  Hold& hold = add_task(store_.holds, jobs_, jobs_.own_id(), suspects_of(lease, request));
+  jobs_.start<Verification>(hold, Clock::now(), fetches_.verifier);
+  jobs_.await(hold.id(), 0, Millis(kTimeoutMsMax), [this, id = hold.id(), caller] {
+    release(id);
+    router_.send(caller, {});
+  });
+}
+
 // ---- Storing ----
 
 void Service::reserve(const Request& request, const Caller& caller) {
@@ -369,57 +382,29 @@ void Service::take(const Request& request, const Caller& caller) {
 // ---- Housekeeping ----
 
 void Service::remove(const Request& request, const Caller& caller) {
-  const NamespaceId space = store_.find_space(request);
-  if (fetches_.disk == nullptr) return router_.send(caller, {.count = store_.remove(space, request.keys)});
-  check_room_for_flush();
-  Flush& removal =
-      flushes_.emplace_back(Flush{.caller = caller, .on_disk = fetches_.disk->remove(space, request.keys)});
-  removal.objects = store_.remove(space, request.keys);
+  (void)store_.find_space(request);
+  removals_.check_room();
+  answer_when_gone(removals_.remove(as_view(request.namespaces.front()), request.keys), caller);
 }
 
 void Service::flush(const Request& request, const Caller& caller) {
-  const NamespaceId space = store_.find_space(request);
-  if (space == kNoNamespace) return router_.send(caller, {});
-  start_flush({caller, {space}});
+  (void)store_.find_space(request);
+  removals_.check_room();
+  answer_when_gone(removals_.flush(as_view(request.namespaces.front())), caller);
 }
 
 void Service::clear(const Request& request, const Caller& caller) {
   check_namespace(request.name, "");
-  Flush flush{caller};
-  for (const auto& [name, space] : store_.namespaces.by_name()) {
-    if (is_of_model(name, request.name)) flush.spaces.push_back(space);
-  }
-  start_flush(std::move(flush));
-  flushes_.back().tickets = desk_.clear(request.name);
+  removals_.check_room();
+  Removals::Removal removal = removals_.clear(request.name);
+  answer_when_gone(std::move(removal), caller, desk_.clear(request.name));
 }
 
-void Service::check_room_for_flush() const {
-  if (flushes_.size() >= kFlushesMax) throw Error(KVS_LIMIT, "{} flushes and removes are running already", kFlushesMax);
-}
-
-void Service::start_flush(Flush flush) {
-  check_room_for_flush();
-  if (fetches_.disk != nullptr) flush.on_disk = fetches_.disk->flush(flush.spaces);
-  for (const NamespaceId space : flush.spaces) {
-    flush.objects += store_.namespaces.usage(namespace_slot(space)).objects;
-    store_.objects.flush(space);
-  }
-  flushes_.push_back(std::move(flush));
-}
-
-bool Service::answer_if_done(const Flush& flush) {
-  static const disk::Removal kNone{.has_ended = true};
-  const disk::Removal& on_disk = flush.on_disk ? *flush.on_disk : kNone;
-  const auto is_swept = [&](NamespaceId space) { return store_.namespaces.is_swept(space); };
-  if (!on_disk.has_ended || !std::ranges::all_of(flush.spaces, is_swept)) return false;
-  if (on_disk.error.empty()) {
-    router_.send(flush.caller, {.count = flush.objects + on_disk.objects, .items = flush.tickets});
-  } else {
-    router_.send(flush.caller,
-                 {.status = KVS_SYSTEM,
-                  .error = "the objects are gone, but a restart may find them on the disk: " + on_disk.error});
-  }
-  return true;
+void Service::answer_when_gone(Removals::Removal removal, const Caller& caller, uint64_t tickets) {
+  removals_.await(std::move(removal), Time::max(), [this, caller, tickets](Reply reply) {
+    reply.items = tickets;
+    router_.send(caller, std::move(reply));
+  });
 }
 
 void Service::list(const Request& request, const Caller& caller) {
@@ -471,7 +456,6 @@ Time Service::tick(Time now) {
   }
   bool has_work = release_ended();
   has_work |= store_.objects.sweep();
-  std::erase_if(flushes_, [&](const Flush& flush) { return answer_if_done(flush); });
 
   if (peers_ != nullptr) peers_->tick(now);
   Time next = jobs_.tick(now);
@@ -480,7 +464,7 @@ Time Service::tick(Time now) {
     next = std::min(next, now + bounded(due_ms - wall_ms));
   }
   if (fetches_.disk != nullptr) has_work |= fetches_.disk->tick(now);
-  next = std::min(next, publisher_.tick(now));
+  next = std::min({next, removals_.tick(now), publisher_.tick(now)});
   if (store_.holds.can_lose_an_owner()) next = std::min(next, next_liveness_check_);
   if (peers_ != nullptr) next = std::min(next, peers_->next_check());
   return has_work ? now : next;

@@ -14,20 +14,13 @@ class Service {
  public:
   // `peers` is null without --listen.
   Service(zmq::context_t& context, Reactor& reactor, const std::string& endpoint, const std::string& events_endpoint,
-          Records& records, const Fd& lock_file, std::span<char> arena, Fetches& fetches, Jobs& jobs, Peers* peers);
+          Records& records, const Fd& lock_file, std::span<char> arena, Fetches& fetches, Jobs& jobs,
+          Removals& removals, Peers* peers);
 
   // Call after every turn of the reactor. Returns when to call again at the latest.
   Time tick(Time now);
 
  private:
-  // It is answered once its namespaces have lost all their objects, and the disk its own.
-  struct Flush {
-    Caller caller;
-    std::vector<NamespaceId> spaces;
-    uint64_t tickets = 0, objects = 0;
-    std::shared_ptr<const disk::Removal> on_disk;
-  };
-
   void handle(const Request& request, const Caller& caller);
   void hello(const Request& request, const Caller& caller);
   void ping(const Request& request, const Caller& caller);
@@ -38,6 +31,7 @@ class Service {
   void join(const Request& request, const Caller& caller);
   void result(const Request& request, const Caller& caller);
   void unlock(const Request& request, const Caller& caller);
+  void verify(const Request& request, const Caller& caller);
   void reserve(const Request& request, const Caller& caller);
   void commit(const Request& request, const Caller& caller);
   void cache(const Request& request, const Caller& caller);
@@ -70,9 +64,7 @@ class Service {
   bool release(HoldId id);
   bool release_ended();
   void release_dead();
-  void check_room_for_flush() const;
-  void start_flush(Flush flush);
-  bool answer_if_done(const Flush& flush);
+  void answer_when_gone(Removals::Removal removal, const Caller& caller, uint64_t tickets = 0);
   [[nodiscard]] std::optional<size_t> final_keys_of(HoldId lease) const;
   void send_lease(const Caller& caller, const Hold& lease, uint64_t first);
 
@@ -80,6 +72,7 @@ class Service {
   Fetches& fetches_;
   Store& store_;
   Jobs& jobs_;
+  Removals& removals_;
   Peers* peers_;
   Transfers transfers_;
   Sessions sessions_;
@@ -89,7 +82,6 @@ class Service {
   Desk desk_;
   std::optional<Inlet> inlet_;
   LockCounters counters_;
-  std::vector<Flush> flushes_;
   Time started_ = Clock::now(), next_liveness_check_;
 };
 

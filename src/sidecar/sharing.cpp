@@ -31,9 +31,17 @@ TenantId Objects::pool_for(Slot slot) const {
 // Its time is that of the next call of enforce().
 void Objects::renew(Slot slot) {
   const TenantId pool = eviction_.pool_of(slot);
-  if (pool == kNoTenant || is_kept(slot)) return;
+  const bool has_own_ttl = table_[slot].use.ttl_seconds() != 0;
+  if ((pool == kNoTenant && !has_own_ttl) || is_kept(slot)) return;
   table_[slot].used_unix_s = 0;
-  use_order_.make_newest(pool, slot);
+  if (pool != kNoTenant) use_order_.make_newest(pool, slot);
+  if (has_own_ttl) own_expiries_.set(slot, 0);
+}
+
+uint32_t Objects::ttl_seconds(Slot slot) const {
+  const uint32_t own = table_[slot].use.ttl_seconds();
+  const uint32_t shared = namespaces_.tenants[namespaces_.usage(table_[slot].space).tenant].ttl_seconds();
+  return own != 0 && shared != 0 ? std::min(own, shared) : std::max(own, shared);
 }
 
 void Objects::restore_terms(std::span<const Slot> live) {
@@ -42,12 +50,14 @@ void Objects::restore_terms(std::span<const Slot> live) {
   for (const Slot slot : live) {
     uint32_t& used = table_[slot].used_unix_s;
     const TenantId pool = pool_for(slot);
+    const uint32_t own_ttl = table_[slot].use.ttl_seconds();
     eviction_.assign(slot, pool);
+    if (own_ttl != 0 && !is_kept(slot)) own_expiries_.set(slot, used != 0 ? used + own_ttl : 0);
     if (is_kept(slot)) {
       count_kept(slot, 1);
     } else if (pool != kNoTenant) {
       by_use.emplace_back(used - 1, slot);  // Those with no time yet come last.
-    } else if (used != 0) {
+    } else if (used != 0 && own_ttl == 0) {
       used = 0;
     }
   }
@@ -142,6 +152,8 @@ uint64_t Objects::enforce(uint64_t unix_ms) {
       steps -= kEnforcedStepsPerChange;
     }
   }
+  // After the tenants, which look for the objects that have no time yet.
+  due_unix_ms = std::min(due_unix_ms, expire_copies(unix_ms, steps));
   return steps > 0 ? due_unix_ms : unix_ms;
 }
 
@@ -178,6 +190,24 @@ uint64_t Objects::expire(TenantId id, uint64_t unix_ms, int& steps) {
       use_order_.make_newest(id, slot);
     } else if ((used + ttl_s) * 1000 > unix_ms) {
       return (used + ttl_s) * 1000;
+    } else {
+      ++totals_.expirations;
+      remove(slot, Departure::kExpired);
+    }
+  }
+  return UINT64_MAX;
+}
+
+uint64_t Objects::expire_copies(uint64_t unix_ms, int& steps) {
+  for (; steps > 0 && !own_expiries_.empty(); steps -= kEnforcedStepsPerChange) {
+    const auto [due_s, slot] = own_expiries_.earliest();
+    if (uint64_t{due_s} * 1000 > unix_ms) return uint64_t{due_s} * 1000;
+    ObjectRecord& object = table_[slot];
+    if (is_kept(slot)) {
+      own_expiries_.erase(slot);
+    } else if (due_s == 0) {
+      object.used_unix_s = (unix_ms + 999) / 1000;
+      own_expiries_.set(slot, object.used_unix_s + object.use.ttl_seconds());
     } else {
       ++totals_.expirations;
       remove(slot, Departure::kExpired);

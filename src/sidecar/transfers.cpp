@@ -34,17 +34,9 @@ kvs_cache_layout cache_layout(const Request& request) {
           .block_bytes = within(request.block_bytes, INT64_MAX, "bytes in a block")};
 }
 
-Transfers::Transfers(Reactor& reactor, std::span<char> arena, Store& store, Jobs& jobs, Peers* peers)
-    : store_(store), jobs_(jobs), peers_(peers), copier_(arena) {
-  reactor.watch(copier_.fd(), [this] {
-    for (const uint64_t transfer : copier_.take_done()) {
-      jobs_.advance(transfer, [&](Job& job) {
-        job.landed({.transfer = transfer, .state = ucx::Landed::State::kDone}, Clock::now());
-      });
-    }
-    return false;
-  });
-}
+Transfers::Transfers(Reactor& reactor, std::span<char> arena, Store& store, Jobs& jobs, Verifier& verifier,
+                     Peers* peers)
+    : store_(store), jobs_(jobs), verifier_(verifier), peers_(peers), copier_(reactor, arena, jobs) {}
 
 void Transfers::transfer(HoldId id, const Request& request, Time now) {
   const Side from = side_of(request.source, "the source"), to = side_of(request.destination, "the destination");
@@ -69,8 +61,8 @@ void Transfers::copy(HoldId id, const Side& from, const Side& to, Time now, Time
   if (source.shares_layers(destination) && overlap(source.footprint(), destination.footprint())) {
     throw Error(KVS_INVALID, "the source and the destination have bytes in common");
   }
-  jobs_.start<LocalCopy>(add_task(store_.holds, jobs_, id), now, copier_, std::move(source), std::move(destination),
-                         deadline);
+  jobs_.start<LocalCopy>(add_task(store_.holds, jobs_, id), now, copier_, verifier_, std::move(source),
+                         std::move(destination), deadline);
 }
 
 void Transfers::push_side(HoldId id, const Side& from, const Side& to, const Request& request, Time now) {

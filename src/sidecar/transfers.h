@@ -8,7 +8,7 @@ namespace kvside {
 
 class Transfers {
  public:
-  Transfers(Reactor& reactor, std::span<char> arena, Store& store, Jobs& jobs, Peers* peers);
+  Transfers(Reactor& reactor, std::span<char> arena, Store& store, Jobs& jobs, Verifier& verifier, Peers* peers);
 
   void transfer(HoldId id, const Request& request, Time now);
   void receive(HoldId id, const Request& request, Time now);
@@ -27,6 +27,7 @@ class Transfers {
 
   Store& store_;
   Jobs& jobs_;
+  Verifier& verifier_;
   Peers* peers_;
   Copier copier_;
 };

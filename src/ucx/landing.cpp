@@ -20,10 +20,13 @@ void Landing::end(Landed::State state) {
   if (is_running()) news.state = state;
 }
 
-void Landing::take(uint64_t position, std::string_view bytes) {
+void Landing::take(uint64_t position, std::string_view bytes, std::optional<uint32_t> owners_checksum) {
   if (position == FragmentHeader::kRefused) return end(Landed::State::kRefused);
   if (position != position_ || bytes.size() > size_ - position_) return end(Landed::State::kBroken);
-  if (bytes.empty() && !has_checksums_) return end(position_ == size_ ? Landed::State::kDone : Landed::State::kBroken);
+  if (bytes.empty() && !has_checksums_) {
+    if (position_ != size_) return end(Landed::State::kBroken);
+    return end(owners_checksum.value_or(checksum_) == checksum_ ? Landed::State::kDone : Landed::State::kCorrupt);
+  }
   if (planned_ != 0) return end(Landed::State::kBroken);
   if (is_running()) advance(bytes.data(), bytes.size());
 }
@@ -60,15 +63,17 @@ void Landing::arrived(uint64_t size) {
 
 void Landing::advance(const char* bytes, uint64_t size) {
   position_ += size;
+  const bool checks_whole_fragment = !has_checksums_ && bytes != nullptr;
+  if (checks_whole_fragment) checksum_ = checksum(bytes, size, checksum_);
   for (uint64_t done = 0; next_.range < ranges_.size(); next_ = {next_.range + 1}) {
     const Range& range = ranges_[next_.range];
     char* const to = arena_.data() + range.offset + next_.within;
     const size_t part = std::min(size - done, range.size - next_.within);
-    if (has_checksums_) {
+    if (checks_whole_fragment) {
+      copy_unfinished(to, bytes + done, part);
+    } else {
       checksum_ =
           bytes != nullptr ? copy_and_checksum(to, bytes + done, part, checksum_) : checksum(to, part, checksum_);
-    } else if (bytes != nullptr) {
-      copy_unfinished(to, bytes + done, part);
     }
     done += part;
     next_.within += part;

@@ -16,8 +16,8 @@ class Landing {
  public:
   Landing(std::span<char> arena, uint64_t transfer, std::vector<Range> ranges, bool has_checksums);
 
-  // Takes a fragment.
-  void take(uint64_t position, std::string_view bytes);
+  // Takes a fragment. A confirmation comes with the owner's checksum.
+  void take(uint64_t position, std::string_view bytes, std::optional<uint32_t> owners_checksum = std::nullopt);
 
   // Takes the data of a places message, and returns the reads that would bring that part of the stream.
   std::vector<Get> plan(uint64_t position, std::string_view places);
@@ -46,7 +46,7 @@ class Landing {
   bool has_checksums_;
   uint64_t position_ = 0, planned_ = 0;
   Cursor next_, next_planned_;
-  uint32_t checksum_ = 0;
+  uint32_t checksum_ = 0;  // Of the range so far, or without has_checksums_ of the stream.
 };
 
 }  // namespace kvside::ucx

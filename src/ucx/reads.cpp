@@ -17,7 +17,9 @@ Reads::Reads(Messenger& tcp, Worker* rdma, Routes& routes, std::span<char> arena
     const auto header = read_header<FragmentHeader>(header_bytes);
     const auto found = header ? reads_.find(header->transfer) : reads_.end();
     if (found == reads_.end() || found->second.channel != channel || fault("read.fragment")) return;
-    found->second.landing->take(header->position, data);
+    const auto confirmation = read_header<ConfirmationHeader>(header_bytes);
+    found->second.landing->take(header->position, data,
+                                confirmation ? std::optional<uint32_t>(confirmation->checksum) : std::nullopt);
     note_progress(found->second);
   });
   tcp.receive(kPlacesMessage, [this](std::string_view header, std::string_view data, uint64_t channel) {

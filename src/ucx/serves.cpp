@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/checksum.h"
 #include "base/fault.h"
 #include "protocol/cluster_key.h"
 
@@ -14,6 +15,8 @@ constexpr unsigned kSendsInFlight = 2;
 // A streamed transfer has one for each layer.
 constexpr size_t kServesPerChannelMax = 16384;
 constexpr size_t kPlacesPerMessage = 4096;
+// The owner reads what it confirms. So that the reader's card can start, a message names no more than this of it.
+constexpr uint64_t kConfirmedBytesPerMessage = uint64_t{2} << 20U;
 // If kPiecesMax ranges have less than this, copying them together costs less than a message of their own.
 constexpr uint64_t kPackBelowBytes = 192U << 10U;
 constexpr size_t kBuffersKept = 16;
@@ -131,7 +134,7 @@ bool Serves::pump() {
 void Serves::confirm() {
   for (auto& [id, channel] : channels_) {
     for (const Serve& serve : std::exchange(channel.left, {})) {
-      messenger_.send(id, kFragmentMessage, FragmentHeader{serve.transfer, serve.size});
+      messenger_.send(id, kFragmentMessage, ConfirmationHeader{{serve.transfer, serve.size}, serve.checksum});
     }
   }
 }
@@ -162,10 +165,13 @@ Range Serves::Serve::take(uint64_t most) {
 
 void Serves::send_places(uint64_t channel, Serve& serve) {
   const PlacesHeader header{serve.transfer, serve.position, serve.tag};
+  const uint64_t end =
+      serve.wants_confirmation ? std::min(serve.size, serve.position + kConfirmedBytesPerMessage) : serve.size;
   std::string places;
-  for (size_t count = 0; count < kPlacesPerMessage && serve.position < serve.size; ++count) {
+  for (size_t count = 0; count < kPlacesPerMessage && serve.position < end; ++count) {
     const uint64_t within = serve.position % kFragmentBytes;
     const Range place = serve.take(kFragmentBytes - within);
+    if (serve.wants_confirmation) serve.checksum = checksum(&arena_[place.offset], place.size, serve.checksum);
     if (within == 0 && fault("serve.fragment")) break;
     places.append(reinterpret_cast<const char*>(&place), sizeof place);
   }
@@ -179,6 +185,9 @@ void Serves::send_fragment(uint64_t channel, Serve& serve) {
   while (serve.position < end && (data.size() != kPiecesMax || serve.position - header.position < kPackBelowBytes)) {
     const Range piece = serve.take(end - serve.position);
     data.emplace_back(&arena_[piece.offset], piece.size);
+  }
+  for (const std::string_view piece : std::span(data.data(), serve.wants_confirmation ? data.size() : 0)) {
+    serve.checksum = checksum(piece.data(), piece.size(), serve.checksum);
   }
   Guard guard = serve.guard;
   if (data.size() > kPiecesMax) {

@@ -36,6 +36,7 @@ class Serves {
     std::vector<Range> ranges;  // What is left of them, from `next` on.
     size_t next = 0;
     uint64_t position = 0;
+    uint32_t checksum = 0;                   // Of the stream up to the position, if it wants a confirmation.
     Guard guard = std::make_shared<char>();  // Shared with whatever still reads its ranges.
 
     // The next bytes of the stream, as far as they lie in one piece.

@@ -33,12 +33,17 @@ struct AskHeader {
   uint64_t secret_bytes;
 };
 
-// One with no data, at the stream's end, is the confirmation: the owner's ranges stood until the last byte had left.
 struct FragmentHeader {
   static constexpr uint64_t kRefused = UINT64_MAX;
 
   uint64_t transfer;
   uint64_t position;  // In the stream, or kRefused.
+};
+
+// A fragment with no data, at the stream's end: the owner's ranges stood until the last byte had left.
+struct ConfirmationHeader {
+  FragmentHeader fragment;
+  uint64_t checksum;  // The CRC32C of the whole stream, as the owner read it. The protocol lets an owner leave it out.
 };
 
 // A reader with RDMA sends this first. The data is the secret, if there is one. The owner answers with its key.
@@ -84,7 +89,8 @@ inline uint64_t total_bytes(std::span<const Range> ranges) {
 }
 
 struct ReadOptions {
-  // Without checksums a read reports only its end, and is done only when the owner has confirmed it.
+  // Whether to report the checksum of each range. If not, a read reports only its end, and is done only when the owner
+  // has confirmed it with the checksum of the whole stream.
   bool checksums = true;
   // The owner may take any time over the first byte.
   bool may_wait = false;
@@ -101,7 +107,7 @@ struct Asked {
 // More of a read has come.
 struct Landed {
   // After any but kRunning, nothing more is written for this transfer.
-  enum class State { kRunning, kDone, kRefused, kBroken };
+  enum class State { kRunning, kDone, kRefused, kBroken, kCorrupt };
 
   uint64_t transfer = 0;
   std::vector<uint32_t> checksums;  // Of the next ranges, which are now whole.

@@ -20,7 +20,8 @@ Store make_store(Directory& directory, const Config& config) {
 std::unique_ptr<Peers> make_peers(Node& node) {
   if (!node.config.listen) return nullptr;
   return std::make_unique<Peers>(node.config, Peers::Place(node.config), shared_context(), node.reactor,
-                                 node.directory.records(), node.directory.arena(), node.fetches, node.jobs);
+                                 node.directory.records(), node.directory.arena(), node.fetches, node.jobs,
+                                 node.removals);
 }
 
 Fd live_sessions(const Paths& paths) {
@@ -109,7 +110,7 @@ Node::Node(Config settings)
       peers(make_peers(*this)),
       presence_(live_sessions(directory.paths())),
       service_(shared_context(), reactor, endpoint_, new_endpoint(), directory.records(), directory.lock_file(),
-               directory.arena(), fetches, jobs, peers.get()) {
+               directory.arena(), fetches, jobs, removals, peers.get()) {
   directory.publish_index();
 }
 
@@ -136,7 +137,7 @@ Reply Node::call(const Request& request) {
 }
 
 void Node::require_whole() {
-  while (jobs.size() != 0) turn();
+  while (jobs.size() != 0 || !verifier.is_idle()) turn();
   const Objects::Totals& totals = store.objects.totals();
   std::map<uint64_t, uint64_t> ends;
   for (Slot slot = 1; slot < store.objects.slot_count(); ++slot) {

@@ -74,9 +74,11 @@ class Node {
   Config config;
   Directory directory;
   Store store;
-  Fetches fetches{store, nullptr};
   Reactor reactor;
   Jobs jobs;
+  Verifier verifier{reactor, directory.arena(), store, jobs};
+  Fetches fetches{store, nullptr, verifier};
+  Removals removals{config, reactor, directory.records(), store, nullptr, {}};
   std::unique_ptr<Peers> peers;
 
  private:

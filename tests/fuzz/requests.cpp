@@ -124,9 +124,10 @@ bool run_peer_requests(std::string_view input) {
   for (const Request& request : busy_day()) node.call(request);
   const Objects::Totals before = node.store.objects.totals();
 
-  const Links links(node.config, node.reactor, 1, engine, node.jobs);
+  FlushOrders orders(node.config, node.removals);
+  const Links links(node.config, node.reactor, 1, engine, node.jobs, orders);
   Allowance allowance(node.store.objects, kArenaBytes / 4);
-  Exports exports(node.fetches, engine, node.jobs, links, allowance, 1);
+  Exports exports(node.fetches, engine, node.jobs, links, allowance, orders, 1);
   const std::string endpoint = new_endpoint();
   Router router(
       shared_context(), node.reactor, node.directory.records(), endpoint,

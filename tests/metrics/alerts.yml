@@ -27,6 +27,8 @@ tests:
       - {series: 'kvside_peer_pulled_bytes_total{job="j", instance="well", peer="p", transport="tcp"}', values: 0+9x30}
       - {series: 'kvside_corrupt_pulls_total{job="j", instance="ill"}', values: 0x25 1x4}
       - {series: 'kvside_corrupt_pulls_total{job="j", instance="well"}', values: 0 1x29}
+      - {series: 'kvside_corrupt_objects_total{job="j", instance="ill"}', values: 0x25 1x4}
+      - {series: 'kvside_corrupt_objects_total{job="j", instance="well"}', values: 0 1x29}
       - {series: 'kvside_disk_errors_total{job="j", instance="ill"}', values: 0x25 1x4}
       - {series: 'kvside_disk_errors_total{job="j", instance="well"}', values: 0x30}
       - {series: 'kvside_disk_damaged_total{job="j", instance="ill"}', values: 0x30}
@@ -51,6 +53,7 @@ tests:
           - {labels: '{alertname="KvsidePeerDown", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideFellBackToTcp", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideCorruptPulls", instance="ill"}', value: 1}
+          - {labels: '{alertname="KvsideCorruptObjects", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideDiskFails", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideQueueStalled", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideTicketsLost", instance="ill"}', value: 1}

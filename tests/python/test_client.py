@@ -186,3 +186,14 @@ def test_wrong_arguments_are_named(client, space):
         with pytest.raises(error, match=words):
             call()
     assert len(client.entries(space)) == 1
+
+
+def test_verify_finds_damage_in_place_and_the_sidecar_drops_the_object(sidecar, client, space):
+    client.put(space, ["first", "second"], [b"a" * 64, b"b" * 64])
+    with client.lock(space, ["first", "second"]) as lease:
+        lease.verify()
+        with open(os.path.join(sidecar.dir, "arena"), "r+b") as arena:
+            arena.write(b"c")
+        with pytest.raises(kvside.CorruptError, match="object 0"):
+            lease.verify()
+    assert client.find(space, ["first", "second"]) == [False, True]

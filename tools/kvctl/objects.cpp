@@ -46,8 +46,8 @@ int run_get(const Arguments& arguments) {
     throw kvside::Error(KVS_INVALID, "{} bytes from offset {} are past the end of {}, which has {}", range.size,
                         range.offset, show_key(keys[0]), object.size);
   }
-  if (kvs_checksum(object.data, object.size) != object.checksum) {
-    print_error(fmt::format("{} is corrupt: it fails its checksum; kvctl verify drops it", show_key(keys[0])));
+  if (kvs_verify(connection.client(), &object, 1, nullptr) != KVS_OK) {
+    print_error(fmt::format("{} is corrupt: it fails its checksum, so this node drops its copy", show_key(keys[0])));
     return kExitMiss;
   }
   std::cout.write(static_cast<const char*>(object.data) + range.offset, static_cast<std::streamsize>(range.size));

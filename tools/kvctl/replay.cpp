@@ -58,7 +58,9 @@ class Replay {
     const kvs_lock_result result = lease.wait();
     for (size_t i = 0; i < result.hits; ++i) {
       const std::span block(static_cast<const std::byte*>(result.objects[i].data), result.objects[i].size);
-      if (block.size() != block_bytes_ || !block_matches(ids[i], block)) ++corrupt_blocks_;
+      if (block.size() == block_bytes_ && block_matches(ids[i], block)) continue;
+      ++corrupt_blocks_;
+      kvs_verify(node.client(), &result.objects[i], 1, nullptr);
     }
     hit_blocks_ += result.hits;
     peer_hit_blocks_ += result.peer_hits;

@@ -47,7 +47,8 @@ kvs_status read_from_any(const Arguments& arguments, const Connection& connectio
     const bool is_self =
         outcome.status == KVS_INVALID && std::ranges::count(peers_with(connection, "state", "self"), peer) != 0;
     if (outcome.status == KVS_NOT_FOUND || is_self) continue;
-    if (outcome.status != KVS_PEER_FAILED && outcome.status != KVS_TIMEOUT && outcome.status != KVS_DENIED) {
+    constexpr std::array kFaultsOfOnePeer{KVS_PEER_FAILED, KVS_TIMEOUT, KVS_DENIED, KVS_CORRUPT, KVS_STALE};
+    if (std::ranges::count(kFaultsOfOnePeer, outcome.status) == 0) {
       throw Error(outcome.status, "{}", outcome.cause);
     }
     failure = outcome.status;

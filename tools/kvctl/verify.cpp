@@ -27,9 +27,7 @@ void verify_batch(const Connection& connection, std::span<const kvs_bytes> keys,
     if (object.data == nullptr) continue;  // Gone since it was listed, or only on disk, where each read checks it.
     ++tally.checked;
     tally.bytes_checked += object.size;
-    if (kvs_checksum(object.data, object.size) != object.checksum) {
-      tally.dropped += connection.remove(keys.subspan(i, 1));
-    }
+    if (kvs_verify(connection.client(), &object, 1, nullptr) == KVS_CORRUPT) ++tally.dropped;
   }
 }
 

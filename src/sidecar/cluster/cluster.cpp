@@ -2,14 +2,11 @@
 
 #include <nlohmann/json.hpp>
 
-#include "protocol/order.h"
 #include "sidecar/cluster/survey.h"
 
 namespace kvside {
 namespace {
 
-// How far an order's time may be from this node's.
-constexpr uint64_t kOrderLifeMs = 300'000;
 constexpr uint64_t kShareOfArenaDrained = 4;
 
 Time deadline_for(const Request& request, Time now) { return now + Millis(std::min(request.wait_ms, kTimeoutMsMax)); }
@@ -33,12 +30,7 @@ std::string survey_report(const std::vector<Survey::Row>& rows) {
 
 Cluster::Cluster(const Config& config, const Peers::Place& place, Peers& peers, Reactor& reactor, Store& store,
                  Jobs& jobs)
-    : peers_(peers),
-      store_(store),
-      jobs_(jobs),
-      names_(config, reactor, peers.links()),
-      arena_bytes_(config.size),
-      operators_(config.operators) {
+    : peers_(peers), store_(store), jobs_(jobs), names_(config, reactor, peers.links()), arena_bytes_(config.size) {
   if (!place.directory) return;
   directory.emplace(*place.directory, Member{Address::parse(peers.address()), config.role, peers.shared().incarnation},
                     config.peer_timeout, reactor, store, jobs, peers.links());
@@ -73,23 +65,33 @@ void Cluster::survey(const Request& request, Router& router, const Caller& calle
                     .keys = request.keys,
                     .topic = request.topic,
                     .order = request.order};
-  Survey::Row own{Address::parse(peers_.address()), KVS_OK};
-  try {
-    own.text = answer(ask);
-  } catch (const Error& error) {
-    if (error.status() == KVS_INVALID || error.status() == KVS_LIMIT) throw;
-    own = {own.address, error.status(), error.what()};
-  }
-  const auto report = [&router, caller, own](std::vector<Survey::Row> rows) {
-    rows.insert(rows.begin(), own);
-    const std::string json = survey_report(rows);
+  const Time now = Clock::now(), deadline = deadline_for(request, now);
+  // It is sent once this node and the others have answered, in either order.
+  struct Report {
+    std::vector<Survey::Row> rows;
+    int parts_left = 2;
+  };
+  const auto add = [&router, caller, report = std::make_shared<Report>()](std::vector<Survey::Row> rows, bool is_own) {
+    report->rows.insert(is_own ? report->rows.begin() : report->rows.end(), rows.begin(), rows.end());
+    if (--report->parts_left != 0) return;
+    const std::string json = survey_report(report->rows);
     if (json.size() < kMessageBytesMax - 1024) return router.send(caller, {.json = json});
     router.send(caller, {.status = KVS_LIMIT, .error = "the nodes' answers do not fit a message; ask for fewer keys"});
   };
+  const auto add_own = [add, address = Address::parse(peers_.address())](const Reply& reply) {
+    if (reply.status == KVS_RUNNING) return add({{address, KVS_TIMEOUT, "the deadline passed"}}, true);
+    add({{address, to_status(reply.status), std::string(reply.status == KVS_OK ? reply.json : reply.error)}}, true);
+  };
+  try {
+    answer(ask, deadline, add_own);
+  } catch (const Error& error) {
+    if (error.status() == KVS_INVALID || error.status() == KVS_LIMIT) throw;
+    add_own({.status = error.status(), .error = error.what()});
+  }
   const HoldId id = jobs_.own_id();
   Hold none{.about = {.owner = id.owner, .id = id.id}};
-  const Time now = Clock::now();
-  jobs_.start<Survey>(none, now, peers_.links(), others(true), encode(ask), deadline_for(request, now), report);
+  jobs_.start<Survey>(none, now, peers_.links(), others(true), encode(ask), deadline,
+                      [add](std::vector<Survey::Row> rows) { add(std::move(rows), false); });
 }
 
 NamespaceId Cluster::space_of(const Request& request) const {
@@ -98,40 +100,23 @@ NamespaceId Cluster::space_of(const Request& request) const {
   return store_.namespaces.find(as_view(request.namespaces.front()), request.layout(0));
 }
 
-std::string Cluster::answer(const Request& request) {
-  if (request.topic == "stats") return fmt::format(R"({{"stats":{}}})", own_stats());
-  if (request.topic == "flush") return fmt::format(R"({{"removed":{}}})", obey(request));
-  if (request.topic != "where")
+void Cluster::answer(const Request& request, Time deadline, const Removals::Done& done) {
+  if (request.topic == "stats") return done({.json = fmt::format(R"({{"stats":{}}})", own_stats())});
+  if (request.topic != "flush" && request.topic != "where") {
     throw Error(KVS_INVALID, "there is no survey {:?}", request.topic.substr(0, kVerbBytesShown));
+  }
   const std::array spaces{space_of(request)};
+  if (request.topic == "flush") {
+    return peers_.orders().obey(as_view(request.namespaces.front()), request.order, deadline, [done](Reply reply) {
+      const std::string json = fmt::format(R"({{"removed":{}}})", reply.count);
+      if (reply.status == KVS_OK) reply.json = json;
+      done(std::move(reply));
+    });
+  }
   std::string found;
   for (const Slot slot : store_.find_in_any_tier({spaces, request.keys, true}))
     found.push_back(slot != kNoSlot ? '1' : '0');
-  return fmt::format(R"({{"found":"{}"}})", found);
-}
-
-// An order works once on each node, so a peer that has seen one gains nothing by it.
-uint64_t Cluster::obey(const Request& request) {
-  const NamespaceId space = space_of(request);
-  const Order order(request.order);
-  if (std::ranges::count(operators_, order.signer()) == 0) {
-    throw Error(KVS_DENIED, "it was not started with --operator {}", order.signer());
-  }
-  if (!order.is_for(as_view(request.namespaces.front())))
-    throw Error(KVS_DENIED, "the order is not signed for this namespace");
-  const uint64_t now_ms = unix_ms(), oldest_ms = std::max(started_unix_ms_, now_ms - kOrderLifeMs);
-  if (order.issued_unix_ms() < oldest_ms || order.issued_unix_ms() > now_ms + kOrderLifeMs) {
-    throw Error(KVS_DENIED, "the order is older than the sidecar, or the clocks are minutes apart");
-  }
-  obeyed_.erase(obeyed_.begin(), obeyed_.lower_bound({oldest_ms, ""}));
-  const auto [entry, is_new] = obeyed_.try_emplace({order.issued_unix_ms(), std::string(order.packed())}, 0);
-  if (is_new && space != kNoNamespace) {
-    entry->second = store_.namespaces.usage(namespace_slot(space)).objects;
-    store_.objects.flush(space);
-    log(Level::kInfo, "flushed {:?} on the order of the operator {}", as_view(request.namespaces.front()),
-        order.signer());
-  }
-  return entry->second;
+  done({.json = fmt::format(R"({{"found":"{}"}})", found)});
 }
 
 // ---- Leaving ----

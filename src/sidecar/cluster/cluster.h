@@ -15,8 +15,9 @@ class Cluster {
   void survey(const Request& request, Router& router, const Caller& caller);
   void drain(const Request& request, Router& router, const Caller& caller);
   void resume();
-  // This node's part of a survey, as JSON.
-  std::string answer(const Request& request);
+  // This node's part of a survey. The reply has JSON, or KVS_RUNNING at the deadline, and then the request can be
+  // repeated.
+  void answer(const Request& request, Time deadline, const Removals::Done& done);
   // Call when the node's role has changed.
   void describe();
 
@@ -29,16 +30,12 @@ class Cluster {
  private:
   [[nodiscard]] std::vector<Address> others(bool with_draining) const;
   [[nodiscard]] NamespaceId space_of(const Request& request) const;
-  uint64_t obey(const Request& request);
 
   Peers& peers_;
   Store& store_;
   Jobs& jobs_;
   Names names_;
   uint64_t arena_bytes_;
-  std::vector<std::string> operators_;
-  std::map<std::pair<uint64_t, std::string>, uint64_t> obeyed_;  // By time and order, how many objects it removed.
-  uint64_t started_unix_ms_ = unix_ms();
   bool is_draining_ = false;
   HoldId drain_{};
 };

@@ -37,6 +37,7 @@ void Survey::send(Row& row, Time now) {
   Request request;
   decode(ask_, request);
   request.id = id();
+  request.timeout_ms = row.link->lease_life_ms();
   if (!row.link->send(std::move(request), now)) end(row, KVS_PEER_FAILED, "it takes no more requests");
 }
 
@@ -68,7 +69,9 @@ void Survey::answered(Link& link, const Reply& reply, Time now) {
   Row* row = row_of(link);
   if (row == nullptr) return;
   const kvs_status status = to_status(reply.status);
-  if (status == KVS_OK && !reply.json.empty()) {
+  if (status == KVS_RUNNING && reply.error.empty()) {
+    send(*row, now);
+  } else if (status == KVS_OK && !reply.json.empty()) {
     end(*row, KVS_OK, std::string(reply.json));
   } else {
     end(*row, status > KVS_RUNNING ? status : KVS_PEER_FAILED,

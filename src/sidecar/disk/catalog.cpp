@@ -21,6 +21,9 @@ uint64_t Catalog::load(const Folder& folder) {
     damaged += found ? found->damaged : 1;
     for (const EntryRecord& record : found ? std::span(found->records) : std::span<const EntryRecord>()) {
       const auto id = ids.find(record.space);
+      const uint32_t index = segments_.at(number).entries.size();
+      // Its namespace was flushed, and the sidecar stopped before it had erased the objects.
+      if (record.key_size != 0 && id == ids.end()) deletions.entries[number][index] = {record.offset, record.size};
       append(record.key_size != 0 && id != ids.end() ? id->second : kNoNamespace, record);
     }
     collect(number);
@@ -131,7 +134,7 @@ void Catalog::forget(Entry& entry) {
   collect(space);
   --objects_;
   --segments_.at(entry.segment).objects;
-  deletions.entries[entry.segment].insert(entry.index);
+  deletions.entries[entry.segment][entry.index] = {entry.record.offset, entry.record.size};
   collect(entry.segment);
 }
 

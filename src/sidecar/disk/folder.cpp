@@ -17,6 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kSpace = ".space", kKeys = ".keys", kData = ".data", kUnfinished = ".new";
+constexpr uint64_t kZerosPerWrite = uint64_t{1} << 20U;
 
 std::string file_name(uint64_t number, std::string_view ending) { return fmt::format("{:016x}{}", number, ending); }
 
@@ -31,6 +32,18 @@ void write_all(const Fd& file, std::string_view bytes, uint64_t offset) {
   }
 }
 
+// A hole costs the drive no write, but not every file system can punch one.
+void write_zeros(const Fd& file, uint64_t offset, uint64_t size) {
+  if (size == 0 || fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                             static_cast<off_t>(size)) == 0) {
+    return;
+  }
+  const std::string zeros(std::min(size, kZerosPerWrite), '\0');
+  for (uint64_t done = 0; done < size; done += zeros.size()) {
+    write_all(file, std::string_view(zeros).substr(0, size - done), offset + done);
+  }
+}
+
 }  // namespace
 
 void Folder::Deletions::merge(Deletions more) {
@@ -41,7 +54,7 @@ void Folder::Deletions::merge(Deletions more) {
 
 // The files hold users' prompts, so they lie in a directory of our own, whoever else may use the one that was named.
 Folder::Folder(const std::string& dir, Millis lock_wait, bool wipe, std::function<void()> check_stop)
-    : path_(fs::absolute(dir) / "kvside-disk"), check_stop_(std::move(check_stop)) {
+    : path_(path_in(dir)), check_stop_(std::move(check_stop)) {
   std::error_code error;
   fs::create_directories(dir, error);
   if (!error && mkdir(path_.c_str(), S_IRWXU) != 0 && errno != EEXIST) error.assign(errno, std::generic_category());
@@ -214,8 +227,11 @@ void Folder::erase(const Deletions& deletions) {
   for (const uint64_t number : deletions.segments) {
     for (const std::string_view ending : {kKeys, kData}) unlink(file_name(number, ending));
   }
-  for (const auto& [segment, indices] : deletions.entries) {
-    if (!deletions.segments.contains(segment)) erase_entries(segment, indices);
+  for (const auto& [segment, erased] : deletions.entries) {
+    if (deletions.segments.contains(segment)) continue;
+    // The payload first, since only its entry tells a later start where it lies.
+    erase_payload(segment, erased);
+    erase_entries(segment, erased);
   }
 }
 
@@ -226,19 +242,40 @@ void Folder::unlink(const std::string& name) {
   erased_.insert(".");
 }
 
-// It never lengthens the file, so it works on a full disk.
-void Folder::erase_entries(uint64_t segment, const std::set<uint32_t>& indices) {
-  const std::string name = file_name(segment, kKeys);
-  const Fd file = open(name, O_WRONLY);
-  if (!file && errno == ENOENT) return;
+std::pair<Fd, uint64_t> Folder::open_to_erase(const std::string& name) {
+  Fd file = open(name, O_WRONLY);
+  if (!file && errno == ENOENT) return {};
   struct stat status {};
   if (!file || fstat(file.get(), &status) != 0) fail("cannot open a file");
   erased_.insert(name);
+  return {std::move(file), status.st_size};
+}
+
+// Erasing never lengthens a file, so it works on a full disk.
+void Folder::erase_payload(uint64_t segment, const Erased& erased) {
+  const auto [file, file_bytes] = open_to_erase(file_name(segment, kData));
+  for (auto next = erased.begin(); next != erased.end();) {
+    const uint64_t start = next->second.offset;
+    uint64_t end = start;
+    for (; next != erased.end() && next->second.offset == end; ++next) end += next->second.size;
+    if (start < file_bytes) write_zeros(file, start, std::min(end, file_bytes) - start);
+  }
+}
+
+void Folder::erase_entries(uint64_t segment, const Erased& erased) {
+  const auto [file, file_bytes] = open_to_erase(file_name(segment, kKeys));
   constexpr std::array<char, sizeof(EntryRecord)> kZeros{};
-  for (const uint32_t index : indices) {
-    if (std::cmp_greater(entry_offset(index + 1), status.st_size)) break;
+  for (const auto& [index, payload] : erased) {
+    if (entry_offset(index + 1) > file_bytes) break;
     write_all(file, {kZeros.data(), kZeros.size()}, entry_offset(index));
   }
+}
+
+void Folder::disown(const std::function<bool(std::string_view)>& is_gone) {
+  visit_spaces([&](uint64_t number, const std::optional<SpaceRecord>& record) {
+    if (record && is_gone(record->name())) unlink(file_name(number, kSpace));
+  });
+  sync_erased();
 }
 
 void Folder::sync_erased() { sync(erased_); }

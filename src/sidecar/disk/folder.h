@@ -21,13 +21,18 @@ struct Piece {
 
 class Folder {
  public:
+  // Where an object's bytes are in its segment's payload.
+  struct Span {
+    uint64_t offset, size;
+  };
+  using Erased = std::map<uint32_t, Span>;  // By the index of the entry.
   // What must be gone.
   struct Deletions {
     [[nodiscard]] bool empty() const { return spaces.empty() && segments.empty() && entries.empty(); }
     void merge(Deletions more);
 
     std::set<uint64_t> spaces, segments;
-    std::map<uint64_t, std::set<uint32_t>> entries;  // By segment.
+    std::map<uint64_t, Erased> entries;  // By segment.
   };
   // More objects for one segment. Their payload starts at a whole block, and has no gaps.
   struct Addition {
@@ -43,6 +48,9 @@ class Folder {
   Folder(const std::string& dir, Millis lock_wait, bool wipe, std::function<void()> check_stop);
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  static std::filesystem::path path_in(const std::string& dir) {
+    return std::filesystem::absolute(dir) / "kvside-disk";
+  }
   void wipe() const;
   // What its file system has left.
   [[nodiscard]] uint64_t bytes_available() const;
@@ -60,6 +68,9 @@ class Folder {
   // One thread at a time may call the rest. They throw std::system_error.
   void add(const Addition& addition, std::span<char> buffer);
   void erase(const Deletions& deletions);
+  // For a folder that no tier has open: the next to open it finds nothing of these namespaces, and erases their
+  // payload.
+  void disown(const std::function<bool(std::string_view name)>& is_gone);
   // What was erased, or all that was written, then outlasts a loss of power.
   void sync_erased();
   void sync_all();
@@ -72,7 +83,10 @@ class Folder {
   [[nodiscard]] std::string contents(const std::string& name, size_t bytes_max) const;
   void unlink(const std::string& name);
   void add_payload(const Addition& addition, int flags, std::span<char> buffer);
-  void erase_entries(uint64_t segment, const std::set<uint32_t>& indices);
+  // Opens a file to overwrite parts of it, and gives its size. That is 0 if it is gone.
+  std::pair<Fd, uint64_t> open_to_erase(const std::string& name);
+  void erase_payload(uint64_t segment, const Erased& erased);
+  void erase_entries(uint64_t segment, const Erased& erased);
   void sync(std::set<std::string>& names);
 
   std::filesystem::path path_;

@@ -12,7 +12,11 @@ constexpr uint64_t kRunBytesMax = uint64_t{1} << 20U, kRunGapBytesMax = uint64_t
 }  // namespace
 
 Reader::Reader(const Folder& folder, Catalog& catalog, Counters& counters, const Signal& news)
-    : folder_(folder), catalog_(catalog), counters_(counters), news_(news), workers_(kReaders, news) {}
+    : folder_(folder),
+      catalog_(catalog),
+      counters_(counters),
+      news_(news),
+      workers_(kReaders, news, Workers::Buffers::kForDirectIo) {}
 
 void Reader::read(uint64_t transfer, std::span<const Wanted> objects, Time now) {
   transfers_[transfer].checksums.resize(objects.size());

@@ -2,7 +2,7 @@
 
 #include "sidecar/disk/catalog.h"
 #include "sidecar/disk/counters.h"
-#include "sidecar/disk/workers.h"
+#include "sidecar/workers.h"
 #include "ucx/wire.h"
 
 namespace kvside::disk {

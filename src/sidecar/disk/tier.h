@@ -31,6 +31,8 @@ class Tier final : LowerTier, Observer {
   // Call these two just before the same on the store, to learn when it is for good.
   std::shared_ptr<const Removal> remove(NamespaceId space, Keys keys);
   std::shared_ptr<const Removal> flush(std::vector<NamespaceId> spaces);
+  // Call right after the flush that the log tells of, which ends only once the log is written.
+  void save_flush_log(std::string bytes) { writer_.save_flush_log(std::move(bytes)); }
 
   // Call after every turn of the reactor. Returns whether to call again at once.
   bool tick(Time now);

@@ -1,6 +1,7 @@
 #include "sidecar/disk/writer.h"
 
 #include "base/size.h"
+#include "sidecar/flush_log.h"
 #include "sidecar/log.h"
 
 namespace kvside::disk {
@@ -24,7 +25,7 @@ Writer::Writer(Folder& folder, uint64_t size, std::span<char> arena, const Recor
       catalog_(catalog),
       counters_(counters),
       backlog_(store, records),
-      workers_(1, news) {
+      workers_(1, news, Workers::Buffers::kForDirectIo) {
   set_limit(catalog_.bytes() + folder_.bytes_available());
   if (limit_ < size_) {
     log(Level::kWarning, "the file system of {:?} has room for {} of --disk-size {}", folder_.path().native(),
@@ -66,7 +67,8 @@ void Writer::tick(Time now) {
 }
 
 void Writer::start(bool is_last, Time now) {
-  const auto batch = std::make_shared<Batch>(Batch{.removals = std::exchange(unconfirmed_, {}), .is_last = is_last});
+  const auto batch = std::make_shared<Batch>(Batch{
+      .removals = std::exchange(unconfirmed_, {}), .flush_log = std::exchange(flush_log_, {}), .is_last = is_last});
   take_objects(*batch);
   make_room();
   take_spaces(*batch);
@@ -93,8 +95,7 @@ void Writer::take_objects(Batch& batch) {
     const Slot slot = backlog_.front();
     const ObjectRecord& object = store_.objects[slot];
     const NamespaceRecord& space = *store_.namespaces.at(object.space);
-    const bool is_wanted = space.state == State::kLive &&
-                           store_.namespaces.tenants[store_.namespaces.usage(object.space).tenant].ttl_seconds() == 0;
+    const bool is_wanted = space.state == State::kLive && store_.objects.ttl_seconds(slot) == 0;
     if (!is_wanted || object.size > limit_ / 2 || cannot_erase_) {
       counters_.writes_dropped += is_wanted ? 1 : 0;
       backlog_.pop();
@@ -151,8 +152,10 @@ void Writer::take_spaces(Batch& batch) {
 void Writer::run(Batch& batch, std::span<char> buffer) {
   try {
     folder_.erase(batch.deletions);
-    if (!batch.removals.empty()) folder_.sync_erased();
+    if (!batch.removals.empty() || !batch.flush_log.empty()) folder_.sync_erased();
     batch.has_erased = true;
+    if (!batch.flush_log.empty()) FlushLog::write(folder_.path(), batch.flush_log, FlushLog::Sync::kYes);
+    batch.has_logged = true;
     folder_.add(batch.addition, buffer);
     if (batch.is_last) folder_.sync_all();
   } catch (const std::system_error& error) {
@@ -167,7 +170,7 @@ void Writer::finish(Batch& batch) {
   cannot_erase_ = !batch.has_erased;
   for (const std::shared_ptr<Removal>& removal : batch.removals) {
     removal->has_ended = true;
-    if (cannot_erase_) removal->error = batch.error.message();
+    if (!batch.has_logged) removal->error = batch.error.message();
   }
   if (batch.error) {
     fail(batch);

@@ -5,8 +5,8 @@
 #include "sidecar/disk/backlog.h"
 #include "sidecar/disk/catalog.h"
 #include "sidecar/disk/counters.h"
-#include "sidecar/disk/workers.h"
 #include "sidecar/store.h"
+#include "sidecar/workers.h"
 
 namespace kvside::disk {
 
@@ -32,6 +32,8 @@ class Writer {
   bool withdraw(Slot slot) { return backlog_.remove(slot); }
   // Ends the removal once all that the catalog has forgotten is gone for good.
   void confirm(std::shared_ptr<Removal> removal) { unconfirmed_.push_back(std::move(removal)); }
+  // Writes it once all that the catalog has forgotten is gone for good. A removal must follow.
+  void save_flush_log(std::string bytes) { flush_log_ = std::move(bytes); }
 
   // Starts a batch, if none runs and there is work.
   void tick(Time now);
@@ -48,11 +50,12 @@ class Writer {
     std::vector<Slot> slots;
     std::vector<std::pair<NamespaceId, Catalog::Space>> spaces;  // As they are once their files are written.
     std::vector<std::shared_ptr<Removal>> removals;
+    std::string flush_log;
     bool is_last = false;
     uint64_t bytes_used = 0;  // By the tier, afterwards.
 
     // How it went.
-    bool has_erased = false;
+    bool has_erased = false, has_logged = false;
     std::error_code error;
     uint64_t bytes_available = 0;
   };
@@ -82,6 +85,7 @@ class Writer {
   bool cannot_erase_ = false;  // Nothing is written then, since the limit could not be kept.
   std::error_code last_error_;
   std::vector<std::shared_ptr<Removal>> unconfirmed_;
+  std::string flush_log_;
   Workers workers_;
 };
 

@@ -98,10 +98,6 @@ auto options_of(const QueueNote& note) {
 
 }  // namespace
 
-bool is_of_model(std::string_view name, std::string_view model) {
-  return name.starts_with(model) && (name.size() == model.size() || name[model.size()] == '/');
-}
-
 Queue& Desk::own(const Request& request) {
   Queue& queue = queues_.get(request.queue);
   const QueueNote& master = queues_.master_of(queue).note;
@@ -211,6 +207,12 @@ void Desk::time(HoldId /*id*/, const Request& request, const Caller& caller) {
   if (request.flags == 0) queues_.timings.reset();
   if (request.flags != 0 && !queues_.timings) queues_.timings.emplace();
   router_.send(caller, {});
+}
+
+void Desk::drop_tickets_of(std::string_view space) {
+  queues_.drop_if([&](const Ticket& ticket) {
+    return std::ranges::count(queues_.spaces_of(ticket), space, &NamespaceRecord::name) != 0;
+  });
 }
 
 size_t Desk::clear(std::string_view model) {

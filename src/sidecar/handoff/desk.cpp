@@ -113,8 +113,8 @@ void Desk::take(HoldId id, const Request& request, const Caller& caller) {
              [=, this, wanted = std::string(request.name)](Queue& from, bool is_last) {
                Ticket* ticket = nullptr;
                while (!hub_.routing.is_routed(from) && (ticket = oldest_waiting(from, wanted)) != nullptr &&
-                      ticket->has_expired()) {
-                 queues_.end(*std::exchange(ticket, nullptr), KVS_TICKET_EXPIRED);
+                      queues_.turn_away(*ticket)) {
+                 ticket = nullptr;
                }
                if (ticket == nullptr && !is_last) return false;
                if (const Ticket* earlier = queues_.ticket_of(id)) {

@@ -25,6 +25,8 @@ class Desk {
   void time(HoldId id, const Request& request, const Caller& caller);
   // Drops the model's tickets, and returns their number.
   size_t clear(std::string_view model);
+  // Drops the tickets that refer to the namespace.
+  void drop_tickets_of(std::string_view space);
 
  private:
   // Of the request that is being handled.
@@ -41,8 +43,5 @@ class Desk {
   Sessions& sessions_;
   Router& router_;
 };
-
-// Whether a namespace, or a queue's tag, belongs to the model.
-bool is_of_model(std::string_view name, std::string_view model);
 
 }  // namespace kvside

@@ -1,5 +1,7 @@
 #include "sidecar/handoff/queues.h"
 
+#include "base/checksum.h"
+
 namespace kvside {
 namespace {
 
@@ -152,7 +154,7 @@ Ticket& Queues::admit(Queue& queue, const Slip& slip, const Request& request, st
     if (header[0] == kNoSlot)
       throw Error(KVS_NO_ROOM, "no room for the ticket's header: too much of the arena is held");
     slip.header.copy(arena_.data() + store_.objects[header[0]].offset, slip.header.size());
-    store_.objects.remove(header[0]);
+    store_.objects.commit_unlisted(header[0], checksum(slip.header.data(), slip.header.size()));
   }
   const size_t ranks = objects.empty() ? 1 : request.namespaces.size();
   objects.push_back(header[0]);
@@ -207,11 +209,34 @@ Slip Queues::slip_of(const Ticket& ticket) const {
             .deliveries = note.deliveries,
             .path = note.path};
   slip.path.push_back(note.queue);
-  if (note.has_header) {
+  if (has_damaged_header(ticket)) {
+    slip.cause = kHeaderIsDamaged;
+  } else if (note.has_header) {
     const ObjectRecord& header = store_.objects[ticket.hold->entries.back()];
     slip.header = {arena_.data() + header.offset, header.size};
   }
   return slip;
+}
+
+// The format lets a header have no checksum, and then has 0 in its place.
+bool Queues::has_damaged_header(const Ticket& ticket) const {
+  if (!ticket.note.has_header) return false;
+  const ObjectRecord& header = store_.objects[ticket.hold->entries.back()];
+  return header.checksum != 0 && header.checksum != checksum(arena_.data() + header.offset, header.size);
+}
+
+bool Queues::turn_away(Ticket& ticket) {
+  if (ticket.has_expired()) {
+    end(ticket, KVS_TICKET_EXPIRED);
+  } else if (!ticket.queue->holds_exceptions() && has_damaged_header(ticket)) {
+    update(ticket, [](Ticket& same) {
+      same.note.outcome = KVS_TICKET_EXCEPTION;
+      same.note.cause = kHeaderIsDamaged;
+    });
+  } else {
+    return false;
+  }
+  return true;
 }
 
 std::vector<kvs_bytes> Queues::keys_of(const Ticket& ticket) const {

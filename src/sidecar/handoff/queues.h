@@ -16,6 +16,8 @@ namespace kvside {
 
 struct Queue;
 
+constexpr std::string_view kHeaderIsDamaged = "its header fails its checksum";
+
 struct Ticket {
   [[nodiscard]] uint64_t number() const { return hold->about.id; }
   [[nodiscard]] size_t ranks() const { return hold->about.ranks; }
@@ -95,8 +97,9 @@ class Queues {
   Ticket& admit(Queue& queue, const Slip& slip, const Request& request, std::vector<Slot> objects);
   // The same for a copy of a ticket on this node.
   Ticket& admit(Queue& queue, const Slip& slip, const Ticket& original);
-  // As it goes on to a later queue, or to a consumer. It points into the ticket.
+  // As it goes on to a later queue, or to a consumer. It points into the ticket, and leaves a damaged header out.
   [[nodiscard]] Slip slip_of(const Ticket& ticket) const;
+  [[nodiscard]] bool has_damaged_header(const Ticket& ticket) const;
   // These two point into the records.
   [[nodiscard]] std::vector<kvs_bytes> keys_of(const Ticket& ticket) const;
   [[nodiscard]] std::vector<const NamespaceRecord*> spaces_of(const Ticket& ticket) const;
@@ -104,6 +107,8 @@ class Queues {
 
   // Each of these may end the ticket.
   void update(Ticket& ticket, const std::function<void(Ticket&)>& edit);
+  // Takes a waiting ticket out of line if no consumer may get it, since it has expired or is damaged.
+  bool turn_away(Ticket& ticket);
   void deliver(Ticket& ticket, HoldId lease);
   // For a ticket that a consumer gave back, here or further on.
   void count_return(const Ticket& ticket) { ledger_.add(ticket.queue->id(), ticket.note.id, KVS_TICKET_IN_FLIGHT); }

@@ -53,6 +53,10 @@ bool RemoteOutlet::connect(Time now) {
 }
 
 void RemoteOutlet::forward(Ticket& ticket, Time now) {
+  if (!ticket.queue->holds_exceptions() && queues_.has_damaged_header(ticket)) {
+    offered_ = 0;
+    return answer(ticket, KVS_CORRUPT, KVS_TICKET_UNKNOWN, kHeaderIsDamaged, now);
+  }
   const std::string slip = encode(queues_.slip_of(ticket));
   Request request{.verb = "forward",
                   .keys = queues_.keys_of(ticket),

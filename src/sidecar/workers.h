@@ -7,18 +7,20 @@
 #include <span>
 #include <thread>
 
-#include "base/posix.h"
+#include "sidecar/reactor.h"
 
-namespace kvside::disk {
+namespace kvside {
 
-// Threads that wait for the disk, so that the request loop never does. Only the loop's thread calls this.
+// Threads for work that blocks or takes long, which the request loop must not do. Only the loop's thread calls this.
 class Workers {
  public:
-  // It runs on a worker, with that one's buffer for direct I/O, and returns what the loop's thread is to run next.
+  // It runs on a worker, with that worker's buffer, and returns what the loop's thread is to run next.
   using Work = std::function<std::function<void()>(std::span<char> buffer)>;
 
+  enum class Buffers { kNone, kForDirectIo };
+
   // `news` is raised when finish() has something to do.
-  Workers(size_t threads, const Signal& news);
+  Workers(size_t threads, const Signal& news, Buffers buffers);
 
   void post(uint64_t tag, Work work, Time now);
   // Drops the work with this tag that has not begun, and returns how much that was.
@@ -43,4 +45,22 @@ class Workers {
   std::vector<std::jthread> threads_;
 };
 
-}  // namespace kvside::disk
+// One worker, whose results the reactor runs.
+class Background {
+ public:
+  explicit Background(Reactor& reactor);
+  Background(const Background&) = delete;
+  Background& operator=(const Background&) = delete;
+  ~Background() { reactor_.forget(news_.fd()); }
+
+  // As Workers::Work, with no buffer.
+  void post(std::function<std::function<void()>()> work);
+  [[nodiscard]] bool is_idle() const { return worker_.is_idle(); }
+
+ private:
+  Reactor& reactor_;
+  Signal news_;
+  Workers worker_{1, news_, Workers::Buffers::kNone};
+};
+
+}  // namespace kvside

@@ -1,6 +1,6 @@
-#include "sidecar/disk/workers.h"
+#include "sidecar/workers.h"
 
-namespace kvside::disk {
+namespace kvside {
 namespace {
 
 // A buffer of huge pages reaches the device in few segments.
@@ -8,13 +8,17 @@ constexpr size_t kHugePageBytes = size_t{2} << 20U, kBufferBytes = 2 * kHugePage
 
 }  // namespace
 
-Workers::Workers(size_t threads, const Signal& news) : news_(news), buffers_(threads * kBufferBytes + kHugePageBytes) {
-  char* const first = &buffers_[-reinterpret_cast<uintptr_t>(&buffers_[0]) % kHugePageBytes];
-  madvise(first, threads * kBufferBytes, MADV_HUGEPAGE);
-  madvise(first, threads * kBufferBytes, MADV_DONTDUMP);
+Workers::Workers(size_t threads, const Signal& news, Buffers buffers)
+    : news_(news), buffers_(buffers == Buffers::kNone ? 0 : threads * kBufferBytes + kHugePageBytes) {
   for (size_t i = 0; i < threads; ++i) {
-    threads_.emplace_back([this, buffer = std::span(first + i * kBufferBytes, kBufferBytes)](
-                              const std::stop_token& stop) { run(stop, buffer); });
+    std::span<char> buffer;
+    if (buffers == Buffers::kForDirectIo) {
+      buffer = {&buffers_[-reinterpret_cast<uintptr_t>(&buffers_[0]) % kHugePageBytes + i * kBufferBytes],
+                kBufferBytes};
+      madvise(buffer.data(), buffer.size(), MADV_HUGEPAGE);
+      madvise(buffer.data(), buffer.size(), MADV_DONTDUMP);
+    }
+    threads_.emplace_back([this, buffer](const std::stop_token& stop) { run(stop, buffer); });
   }
 }
 
@@ -58,4 +62,17 @@ void Workers::run(const std::stop_token& stop, std::span<char> buffer) {
   }
 }
 
-}  // namespace kvside::disk
+Background::Background(Reactor& reactor) : reactor_(reactor) {
+  reactor.watch(news_.fd(), [this] {
+    news_.clear();
+    worker_.finish(Clock::now());
+    return false;
+  });
+}
+
+void Background::post(std::function<std::function<void()>()> work) {
+  worker_.post(
+      0, [work = std::move(work)](std::span<char> /*none*/) { return work(); }, Clock::now());
+}
+
+}  // namespace kvside
