@@ -22,7 +22,7 @@ spec:
       initContainers:
         # The kubelet makes the directory for root, and fsGroup does not apply to a hostPath.
         - name: own-directory
-          image: registry.example/kvside:0.1.0
+          image: registry.example/kvside:0.2.0
           command: [chown, "7070:7070", /kvside]
           securityContext:
             runAsUser: 0
@@ -33,7 +33,7 @@ spec:
             - {name: kvside, mountPath: /kvside}
       containers:
         - name: kvside
-          image: registry.example/kvside:0.1.0
+          image: registry.example/kvside:0.2.0
           args:
             - --size=64GiB
             - --group=7070

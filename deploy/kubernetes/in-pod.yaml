@@ -17,7 +17,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
       initContainers:
         - name: kvside
-          image: registry.example/kvside:0.1.0
+          image: registry.example/kvside:0.2.0
           # It is ready before the engine starts, and stops after it.
           restartPolicy: Always
           args:
@@ -62,7 +62,7 @@ spec:
       containers:
         - name: engine
           # vLLM, with kvside's Python package.
-          image: registry.example/vllm-kvside:0.1.0
+          image: registry.example/vllm-kvside:0.2.0
           command:
             - vllm
             - serve

@@ -12,7 +12,7 @@ spec:
     supplementalGroups: [7070]
   containers:
     - name: client
-      image: registry.example/kvside:0.1.0
+      image: registry.example/kvside:0.2.0
       command: [sh, -c, kvctl ping --wait 60 && echo hello | kvctl put greeting - && kvctl get greeting]
       env:
         - {name: KVSIDE_DIR, value: /kvside}
