@@ -70,7 +70,7 @@ spec:
             - --kv-transfer-config
             - >-
               {"kv_connector": "KvsideConnector", "kv_connector_module_path": "kvside.vllm",
-              "kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
+              "kv_role": "kv_both"}
           env:
             - {name: KVSIDE_DIR, value: /kvside/cache}
           ports:

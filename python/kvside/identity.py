@@ -5,8 +5,8 @@ identity = Identity("my-engine", model_name(hf_config), facts, part="0of1", note
 identity.publish(client)
 space = client.namespace(identity.namespace)
 
-Every field of a configuration is a fact unless it is named as harmless, so a field that a later engine adds costs a miss
-and never a wrong token. `python -m kvside.identity` shows which facts keep two namespaces apart.
+Every field of a configuration is a fact unless it is named as harmless, so a field that a later engine adds costs a
+miss and never a wrong token. `python -m kvside.identity` shows which facts keep two namespaces apart.
 """
 
 import argparse
@@ -51,6 +51,7 @@ HARMLESS_IN_MODEL = frozenset(
 """The fields of a Hugging Face configuration that leave the KV as it is: where it came from, where a text begins and
 ends, what a call returns, training, and sampling. Some models take positions from `pad_token_id`, experts from `top_k`
 and attention's scale from `temperature`, so those count."""
+TOKEN_FIELDS = {"bos_token_id", "eos_token_id"}
 
 FACTS_NAMESPACE = "kvside/identities"
 FACTS_SHARE = 256  # Published facts take at most this fraction of the arena, and are the last to be evicted.
@@ -63,7 +64,7 @@ def facts_of(value: object, name: str, harmless: Collection[str] = ()) -> Facts:
     other object with attributes, or a plain value. The names of the facts begin with `name`.
 
     An entry of `harmless` is either `Class.field`, which also covers the subclasses, or a fact's whole dotted name. A
-    Hugging Face configuration also goes without HARMLESS_IN_MODEL. Raises InvalidError for a value that has no spelling.
+    Hugging Face configuration also goes without HARMLESS_IN_MODEL. A value with no spelling raises InvalidError.
     """
     return dict(_walk(value, name, harmless, 0))
 
@@ -122,9 +123,17 @@ def _parts(value: Any, name: str, harmless: Collection[str]) -> Iterable[tuple[o
     if not names and not hasattr(value, "__dict__"):
         raise InvalidError(f"kvside cannot tell engines apart by {name}, which is a {kind.__name__}")
     if any(each.__name__.lower() == "pretrainedconfig" for each in kind.__mro__):
-        names = (names | {"model_type"}) - HARMLESS_IN_MODEL
+        names = (names | {"model_type"}) - HARMLESS_IN_MODEL | (names & TOKEN_FIELDS if _reads_tokens(value) else set())
+    # Whether one of these is there depends on who has asked for it.
+    names = {each for each in names if not isinstance(getattr(kind, each, None), functools.cached_property)}
     parts = [(each, getattr(value, each, None)) for each in sorted(names) if not _is_named(kind, each, harmless)]
     return [("class", kind.__name__), *parts, *(getattr(value, "__pydantic_extra__", None) or {}).items()]
+
+
+def _reads_tokens(config: Any) -> bool:
+    """An embedding of n-grams starts again at an end token, and Moondream puts its first token before each image."""
+    names = vars(config).keys() - HARMLESS_IN_MODEL
+    return any("ngram" in each for each in names) or str(config.model_type).startswith("moondream")
 
 
 def _key(key: object, name: str) -> str:
@@ -187,7 +196,7 @@ class Identity:
         return "/".join(filter(None, [self.engine, self.model, self.digest, self.part]))
 
     def publish(self, client: Client) -> None:
-        """Leaves the facts and the notes in the sidecar for `published`, if it has room. An engine runs without them."""
+        """Leaves the facts and the notes in the sidecar for `published`, if it has room. It raises no Error."""
         record = {"facts": _without_secrets(self.facts), "notes": _without_secrets(self.notes)}
         with suppress(Error):
             space = client.namespace(FACTS_NAMESPACE)
@@ -246,7 +255,7 @@ def _lines(client: Client, namespaces: list[str]) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m kvside.identity",
-        description="Lists the engines' namespaces with their models, or the facts of one, or those in which two differ.",
+        description="Lists the engines' namespaces, or the facts of one, or the facts in which two differ.",
     )
     parser.add_argument("--dir", help="the sidecar's directory (default: $KVSIDE_DIR, else /dev/shm/kvside)")
     parser.add_argument("namespaces", nargs="*", metavar="NAMESPACE")

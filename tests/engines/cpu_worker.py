@@ -53,6 +53,14 @@ def decode_mla(out, query, kv_cache, scale, block_tables, seq_lens):
         out[row] = (query[row] @ keys.T * scale).softmax(-1) @ keys[:, : out.size(-1)]
 
 
+def accept_drafts(accepted, draft_ends, drafts, best, bonus, *_):
+    """Greedily: the model's own tokens, up to the first that differs from its draft."""
+    ends = draft_ends.tolist()
+    for row, (start, end) in enumerate(zip([0, *ends], ends)):
+        right = int((drafts[start:end] == best[start:end]).cumprod(0).sum())
+        accepted[row, : right + 1] = torch.cat([best[start:end], bonus[row].view(1)])[: right + 1]
+
+
 def compute_slot_mapping(self, num_reqs, query_start_loc, positions):
     bounds = query_start_loc.tolist()
     for row in range(num_reqs):
@@ -71,5 +79,6 @@ class Worker(CPUWorker):
         _custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
         torch.ops._C.init_cpu_memory_env = lambda _nodes: None
         torch.ops._C.greedy_argmax = lambda logits: torch.argmax(logits, 1)
+        torch.ops._C.rejection_greedy_sample_kernel_impl = accept_drafts
         BlockTable.compute_slot_mapping = compute_slot_mapping
         super().__init__(*args, **kwargs)

@@ -15,14 +15,12 @@ import requests
 import torch
 import transformers
 from conftest import stat, wait_until
-from vllm_engine import BLOCK, MODEL, OPTIONS, Engine, Router, connector, readme_flag, replace_with_junk
+from vllm_engine import BLOCK, MODEL, OPTIONS, Engine, Router, connector, objects, readme_flag, replace_with_junk
+from vllm_training import TINY, TINY_OPTIONS, Scaled
 
 import kvside
 
 WORDS = ["walrus", "copper", "lantern", "violin", "glacier", "pepper", "saddle", "orchid"]
-TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.2}
-TINY |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
-TINY_OPTIONS = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 16 << 20}
 
 
 @pytest.fixture(scope="module")
@@ -185,7 +183,7 @@ def test_tensor_parallelism_and_a_load_that_fails_on_one_rank(tmp_path, sidecar)
     with Engine(tmp_path, kv_transfer_config=connector(sidecar), tensor_parallel_size=2, **TINY_OPTIONS) as engine:
         check(engine, case, 0)
         check(engine, case, 5 * BLOCK)
-        assert stat(sidecar, "objects") == 2 * 5
+        assert objects(sidecar) == 2 * 5
 
         replace_with_junk(sidecar, "/1of2")
         assert engine.ask(case[0]).tokens == case[1]
@@ -204,7 +202,7 @@ def test_mla_keeps_one_copy_for_two_ranks(tmp_path, sidecar):
     with Engine(tmp_path, kv_transfer_config=connector(sidecar), **options) as engine:
         check(engine, case, 0)
         check(engine, case, 5 * BLOCK)
-        assert stat(sidecar, "objects") == 5 * BLOCK // 16
+        assert objects(sidecar) == 5 * BLOCK // 16
         assert engine.counter("kvside_loaded_bytes") == 2 * engine.counter("kvside_saved_bytes")
 
 
@@ -231,8 +229,36 @@ def test_vllm_publishes_the_blocks_that_are_saved_and_those_that_the_sidecar_evi
 
         with sidecar.connect(timeout=60) as client:
             client.put(client.namespace("neighbour"), ["all"], [bytes(client.report()["bytes_capacity"])])
-            assert client.report()["evictions"] == 5
+            assert objects(sidecar) == 0
         wait_until(lambda: engine.ask([1, 2, 3], 1) and not router.blocks())
+
+
+def test_an_update_of_one_rank_in_a_process_of_its_own(tmp_path, sidecar):
+    case = tiny(tmp_path, transformers.LlamaConfig(**TINY))
+    with Engine(
+        tmp_path, Scaled, kv_transfer_config=connector(sidecar), tensor_parallel_size=2, **TINY_OPTIONS
+    ) as engine:
+        check(engine, case, 0)
+        engine.scale(1, -1)
+        changed = engine.ask(case[0])
+        assert changed.cached == 0 and changed.tokens != case[1]
+        check(engine, (case[0], changed.tokens), 5 * BLOCK)
+        assert objects(sidecar) == 2 * 2 * 5
+        engine.scale(1, -1)
+        check(engine, case, 5 * BLOCK)
+
+
+def test_n_gram_speculation_and_a_copy_with_an_end_token_keep_the_cache(tmp_path, sidecar):
+    case = tiny(tmp_path / "first", transformers.LlamaConfig(**TINY))
+    tiny(tmp_path / "copy", transformers.LlamaConfig(**TINY, eos_token_id=[2, 5]))
+    (tmp_path / "copy/training_args.bin").write_text("not weights")
+    with Engine(tmp_path / "first", kv_transfer_config=connector(sidecar), **TINY_OPTIONS) as engine:
+        check(engine, case, 0)
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+    with Engine(
+        tmp_path / "copy", kv_transfer_config=connector(sidecar), speculative_config=drafts, **TINY_OPTIONS
+    ) as engine:
+        check(engine, case, 5 * BLOCK)
 
 
 def test_other_weights_at_the_same_path_never_hit(tmp_path, sidecar):

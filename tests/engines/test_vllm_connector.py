@@ -5,70 +5,28 @@ import os
 import random
 import signal
 import threading
-from contextlib import ExitStack, closing
 from functools import partial
 from unittest.mock import patch
 
 import pytest
-import transformers
 from conftest import stat, wait_until
 from vllm import SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
-from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.platforms import current_platform
 from vllm.v1.request import Request
-from vllm_engine import Driver, Router, connector, replace_with_junk
-from vllm_oracle import BLOCK, VOCABULARY, Oracle
+from vllm_engine import Router, namespaces, objects, readme_flag, replace_with_junk
+from vllm_fixtures import PROMPT, WHOLE, assert_nothing_is_held, prompt
+from vllm_oracle import BLOCK
 
 import kvside
 from kvside.vllm import KvsideConnector
 
+pytest_plugins = ["vllm_fixtures"]
+
 PREFILL = {"do_remote_decode": True}
 HYBRID = ["sliding", "full", "sliding", "full"]
 OBJECT_BYTES = 2048  # Of two full layers.
-
-
-def prompt(length, seed=0):
-    return random.Random(seed).choices(range(VOCABULARY), k=length)
-
-
-PROMPT, WHOLE = prompt(6 * BLOCK + 5), 6 * BLOCK
-
-
-@pytest.fixture
-def model(tmp_path):
-    sizes = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
-    transformers.LlamaConfig(**sizes, dtype="float32", architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
-    (tmp_path / "model.safetensors").write_text("first")
-    return tmp_path
-
-
-@pytest.fixture
-def start(model, sidecar, monkeypatch):
-    monkeypatch.setattr("vllm.triton_utils.HAS_TRITON", True)  # vLLM 0.35 demands it, for kernels that do not run here.
-
-    def start(at=sidecar, layers=("full", "full"), layout="LBHNC", ahead=False, lookahead=0, extra=None, **options):
-        options = {"block_size": BLOCK, "num_gpu_blocks_override": 300, "max_model_len": 256} | options
-        engine = Driver(
-            model,
-            distributed_executor_backend=Oracle,
-            additional_config={"layers": list(layers), "layout": layout, "ahead": ahead, "lookahead": lookahead},
-            kv_transfer_config=connector(at, **(extra or {})),
-            skip_tokenizer_init=True,
-            **options,
-        )
-        engine.core.model_executor.scheduler = engine.scheduler
-        return engines.enter_context(closing(engine))
-
-    with ExitStack() as engines:
-        yield start
-
-
-def assert_nothing_is_held(engine, sidecar):
-    pool = engine.scheduler.kv_cache_manager.block_pool
-    assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
-    wait_until(lambda: stat(sidecar, "leases") == stat(sidecar, "reservations") == stat(sidecar, "bytes_held") == 0)
 
 
 def test_every_hook_is_one_that_vllm_has():
@@ -97,64 +55,9 @@ def test_the_last_token_is_computed_and_an_answer_is_saved(start):
     assert engine.ask(PROMPT[:WHOLE] + answer.tokens).cached == WHOLE + BLOCK
 
 
-def test_another_layout_shard_or_weights_miss(start, model):
-    start().ask(PROMPT)
-    assert start(layout="LBNHC").ask(PROMPT).cached == 0
-    assert start(layers=["full", "narrow"], layout="BLHNC").ask(PROMPT).cached == 0
-    assert start(tensor_parallel_size=2).ask(PROMPT).cached == 0
-    assert start(hf_overrides={"rms_norm_eps": 0.5}).ask(PROMPT).cached == 0
-    assert start(max_model_len=200, num_gpu_blocks_override=100).ask(PROMPT).cached == WHOLE
-    file = model / "model.safetensors"
-    before = file.stat()
-    file.write_text("other")
-    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert start().ask(PROMPT).cached == 0
-
-
-def test_weights_with_no_files_need_a_name(start):
-    with pytest.raises(ValueError, match="name them with .model_id"):
-        start(load_format="dummy")
-    hits = [start(load_format="dummy", extra={"model_id": name}).ask(PROMPT).cached for name in "aba"]
-    assert hits == [0, 0, WHOLE]
-
-
 def test_a_salt_keeps_prompts_apart(start):
     engine = start()
     assert [engine.ask(PROMPT, cache_salt=salt).cached for salt in (None, "a", "b", "a")] == [0, 0, 0, WHOLE]
-
-
-def test_an_adapter_is_known_by_its_contents(start, tmp_path_factory):
-    path = tmp_path_factory.mktemp("adapter")
-    adapter = LoRARequest("tuned", 1, str(path))
-    (path / "adapter_model.safetensors").write_text("first")
-    engine = start(enable_lora=True)
-    assert [engine.ask(PROMPT, adapter=each).cached for each in (None, adapter, adapter)] == [0, 0, WHOLE]
-    (path / "adapter_model.safetensors").write_text("other")
-    assert [engine.ask(PROMPT, adapter=adapter).cached for _ in range(2)] == [0, 0]
-    engine = start(enable_lora=True)
-    assert [engine.ask(PROMPT, adapter=adapter).cached for _ in range(2)] == [0, WHOLE]
-
-
-@pytest.mark.parametrize("how", ["write", "rename", "link"])
-def test_an_adapter_that_is_replaced_before_its_first_request_is_not_shared(start, tmp_path_factory, how):
-    """The engine may have loaded the old one at start-up."""
-    root = tmp_path_factory.mktemp("adapters")
-    for version in "old", "new":
-        (root / version).mkdir()
-        (root / version / "adapter_model.safetensors").write_text(version)
-    (link := root / "latest").symlink_to("old")
-    engine, adapter = start(enable_lora=True), LoRARequest("tuned", 1, str(link))
-    engine.ask(prompt(5))
-    if how == "write":
-        (link / "adapter_model.safetensors").write_text("new")
-    elif how == "rename":
-        (root / "old").rename(root / "gone")
-        (root / "new").rename(root / "old")
-    else:
-        link.unlink()
-        link.symlink_to("new")
-    assert [engine.ask(PROMPT, adapter=adapter).cached for _ in range(2)] == [0, WHOLE]
-    assert [start(enable_lora=True).ask(PROMPT, adapter=adapter).cached for _ in range(2)] == [0, WHOLE]
 
 
 def test_an_image_changes_the_keys_from_its_block_on(start):
@@ -181,7 +84,7 @@ def test_mla_keeps_one_copy_for_all_ranks(start, sidecar):
     engine = start(layers=["mla", "mla"], tensor_parallel_size=2)
     for seed in range(2):
         assert [engine.ask(prompt(WHOLE + 1, seed)).cached for _ in range(2)] == [0, WHOLE]
-    assert stat(sidecar, "objects") == 2 * 6
+    assert objects(sidecar) == 2 * 6
     assert engine.counter("kvside_loaded_bytes") == 2 * engine.counter("kvside_saved_bytes")
 
 
@@ -189,7 +92,7 @@ def test_a_sliding_window_hits_without_the_blocks_that_it_has_left(start, sideca
     engine = start(layers=["sliding"])
     stored = []
     with sidecar.connect() as client:
-        space = client.namespace(client.report("namespaces")["namespaces"][0]["name"])
+        space = client.namespace(namespaces(client)[0])
         for blocks in 2, 5, 6:
             engine.ask(PROMPT[: blocks * BLOCK + 1], 1)
             stored.append({each.key for each in client.entries(space)})
@@ -237,7 +140,7 @@ def test_events_follow_what_is_found_and_lost_on_any_rank_and_through_a_restart(
     reports(6)
     assert [token for each in router.blocks() for token in each.token_ids] == PROMPT[:WHOLE]
     with sidecar.connect(timeout=60) as client:
-        space = client.namespace(client.report("namespaces")["namespaces"][1]["name"])
+        space = client.namespace(namespaces(client)[1])
         keys = [each.key for each in client.entries(space)]
         client.remove(space, keys[:1])
         reports(5)
@@ -260,16 +163,6 @@ def test_events_name_each_group_and_leave_out_a_partial_block(start, tmp_path):
     wait_until(lambda: len(router.blocks()) == 12, 60)
     assert len({(each.group_idx, each.kv_cache_spec_kind) for each in router.blocks()}) == 2
     assert [each.extra_keys for each in router.blocks() if not each.parent_block_hash] == [[("team",)]] * 2
-
-
-def test_a_reset_leaves_the_old_blocks_behind(start):
-    engine = start()
-    engine.ask(PROMPT)
-    engine.submit(PROMPT, 2 * BLOCK)
-    wait_until(lambda: engine.step() or engine.scheduler.running)
-    assert not engine.llm.reset_prefix_cache(reset_connector=True)  # vLLM keeps the blocks of a running request.
-    engine.finish()
-    assert [engine.ask(PROMPT).cached for _ in range(2)] == [0, WHOLE]
 
 
 @pytest.mark.parametrize("ahead", [False, True])
@@ -359,19 +252,28 @@ def test_a_load_that_fails_on_one_rank_stores_nothing_wrong(start, sidecar, ahea
         engine.ask(longer)
 
 
+def test_a_failed_load_is_recomputed_with_no_policy_given(start, sidecar):
+    assert "kv_load_failure_policy" not in readme_flag()
+    engine = start()
+    tokens = engine.ask(PROMPT).tokens
+    replace_with_junk(sidecar, "/0of1")
+    assert engine.ask(PROMPT).tokens == tokens
+    assert engine.counter("kvside_failed_loads") == 1
+
+
 def test_a_failed_load_removes_only_the_objects_that_are_bad(start, sidecar):
     start(tensor_parallel_size=2).ask(PROMPT)
     engine = start(tensor_parallel_size=2, extra={"role": "kv_consumer"})
     with patch.object(kvside.Client, "join", side_effect=kvside.DeadlineError("late")):
         engine.ask(PROMPT)
     assert engine.counter("kvside_failed_loads") == 1
-    assert stat(sidecar, "objects") == 2 * 6
+    assert objects(sidecar) == 2 * 6
     assert engine.ask(PROMPT).cached == WHOLE
 
     replace_with_junk(sidecar, "/1of2")
     engine.ask(PROMPT)
-    wait_until(lambda: stat(sidecar, "objects") < 2 * 6)
-    assert stat(sidecar, "objects") == 6
+    wait_until(lambda: objects(sidecar) < 2 * 6)
+    assert objects(sidecar) == 6
 
 
 def test_only_an_exception_of_the_forward_pass_stops_its_saves(start, sidecar, monkeypatch):
@@ -387,7 +289,7 @@ def test_only_an_exception_of_the_forward_pass_stops_its_saves(start, sidecar, m
     monkeypatch.setattr(hooks, "wait_for_save", partial(while_handling, hooks.wait_for_save))
     engine.ask(prompt(WHOLE, 1))
     while_handling(engine.ask, prompt(WHOLE, 2))
-    assert stat(sidecar, "objects") == 6
+    assert objects(sidecar) == 6
     assert_nothing_is_held(engine, sidecar)
 
 

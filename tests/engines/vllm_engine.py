@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import re
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 128
+FINISH_SECONDS = 300
 OPTIONS = {
     "worker_cls": "cpu_worker.Worker",
     "dtype": "float32",
@@ -35,11 +37,23 @@ def connector(sidecar, role="kv_both", **extra):
     return json.loads(readme_flag()) | {"kv_role": role, "kv_connector_extra_config": extra}
 
 
+def namespaces(client):
+    """The engines' own, sorted."""
+    return sorted(
+        each["name"] for each in client.report("namespaces")["namespaces"] if each["name"].startswith("vllm/")
+    )
+
+
+def objects(sidecar):
+    """Counts the blocks, and not the published facts."""
+    with sidecar.connect(timeout=60) as client:
+        return sum(len(client.entries(client.namespace(name))) for name in namespaces(client))
+
+
 def replace_with_junk(sidecar, suffix, same_size=False):
     """In the namespace whose name ends so. An object of another size fails its load."""
     with sidecar.connect(timeout=60) as client:
-        names = [each["name"] for each in client.report("namespaces")["namespaces"]]
-        (name,) = (each for each in names if each.endswith(suffix))
+        (name,) = (each for each in namespaces(client) if each.endswith(suffix))
         space = client.namespace(name)
         entries = client.entries(space)
         keys = [each.key for each in entries]
@@ -124,7 +138,9 @@ class Driver:
 
     def finish(self):
         """Steps until the saves have ended too, as an engine with a process of its own does."""
+        deadline = time.monotonic() + FINISH_SECONDS
         while self.scheduler.has_requests() or self.core.batch_queue:
+            assert time.monotonic() < deadline, "the requests never ended"
             self.step()
         answers, self.answers = self.answers, {}
         return answers

@@ -1,6 +1,7 @@
 """vLLM's own engine core, scheduler and cache tensors, with workers that run no model, so that any release can run it.
 
 A token's KV is a hash of all that the real one depends on. Each step checks every byte that attention would read.
+The weights and the adapters are the bytes of their files, which a worker holds in tensors and can update.
 """
 
 import copy
@@ -25,6 +26,7 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
 BLOCK, WINDOW, VOCABULARY = 16, 40, 251
+WEIGHT_BYTES = 4096
 PAGE = {"block_size": BLOCK, "num_kv_heads": 2, "head_size": 4, "dtype": torch.float32}
 MLA = specs.MLAAttentionSpec(**PAGE | {"num_kv_heads": 1}, max_tp_shards=1)
 MAMBA = specs.MambaSpec(block_size=BLOCK, shapes=((256,),), dtypes=(torch.float32,))
@@ -45,16 +47,42 @@ def describe(kind):
 
 
 def weights(directory):
-    return b"".join(file.read_bytes() for file in sorted(Path(directory).glob("*.safetensors")))
+    """Padded, so that an update is a write in place."""
+    text = b"".join(file.read_bytes() for file in sorted(Path(directory).glob("*.safetensors")))
+    return torch.tensor(list(text.ljust(WEIGHT_BYTES)), dtype=torch.uint8)
+
+
+class Adapters:
+    """Reads an adapter when vLLM's manager would, and has room for one."""
+
+    def __init__(self):
+        self._adapter_manager, self.held = self, {}
+        self.modules = {"layer": SimpleNamespace(lora_a_stacked=(torch.zeros(WEIGHT_BYTES, dtype=torch.uint8),))}
+        self.slot = self.modules["layer"].lora_a_stacked[0]
+
+    def _load_adapter(self, request):
+        return SimpleNamespace(id=request.lora_int_id, weights=weights(request.lora_path))
+
+    def list_adapters(self):
+        return self.held
+
+    def add_adapter(self, request):
+        if request.lora_int_id not in self.held or request.load_inplace:
+            self.held = {request.lora_int_id: self._load_adapter(request)}
+            self.slot.copy_(self.held[request.lora_int_id].weights)
 
 
 class Sequence:
     """A request's tokens, and for each a hash of all up to it."""
 
-    def __init__(self, request, model):
-        adapter = weights(request.lora_request.lora_path) if request.lora_request else b""
-        self.prompt = request.prompt_token_ids
-        self.hashes = [zlib.crc32(model + adapter + str(request.cache_salt).encode())]
+    def __init__(self, prompt, seed):
+        self.prompt, self.hashes = prompt, [seed]
+
+    def under(self, seed):
+        """The same tokens so far, as other weights would compute them."""
+        if seed == self.hashes[0]:
+            return self
+        return Sequence([self.token(each) for each in range(max(len(self.hashes), len(self.prompt)))], seed)
 
     def token(self, position):
         self.up_to(position)
@@ -72,6 +100,9 @@ class Worker:
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.rank = rank
+        self.vllm_config, self.model = config, torch.nn.Module()
+        self.model.weight = torch.nn.Parameter(weights(config.model_config.model), requires_grad=False)
+        self.model_runner = SimpleNamespace(lora_manager=Adapters())
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
         tensors = allocate_kv_cache(cache, torch.device("cpu"), config.cache_config.get_resolved_kv_cache_layout())
         with patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector):
@@ -81,7 +112,35 @@ class Worker:
         self.pages = {name: tensor.numpy().view(np.uint32) for name, tensor in tensors.items()}
         self.rank = rank
 
-    def attend(self, hashes, start, tables):
+    def get_model(self):
+        return self.model
+
+    def get_draft_model(self):
+        return None
+
+    def apply_model(self, fn):
+        return fn(self.model)
+
+    def reload_weights(self, weights_path):
+        self.model.weight.data.copy_(weights(weights_path))
+
+    def sleep(self, level):
+        if level == 2:
+            self.model.weight.data.zero_()
+
+    def add_lora(self, request):
+        self.model_runner.lora_manager.add_adapter(request)
+        return True
+
+    def held(self, adapter):
+        if adapter:
+            self.add_lora(adapter)
+        return self.model.weight.numpy().tobytes() + (
+            self.model_runner.lora_manager.slot.numpy().tobytes() if adapter else b""
+        )
+
+    def attend(self, hashes, start, tables, may_be_stale):
+        """What it computes from stale KV is right for no weights."""
         for names, table in zip(self.groups, tables, strict=True):
             for name in names:
                 pages, kind = self.pages[name], name.rpartition(".")[2]
@@ -90,8 +149,9 @@ class Worker:
                 blocks, rows, old = np.array(table)[positions // BLOCK], positions % BLOCK, start - first
                 cells = np.arange(pages[0, :, 0].size, dtype=np.uint32).reshape(pages.shape[1], -1)
                 values = hashes[first:, None, None] ^ cells ^ zlib.crc32(name.encode(), self.rank * (kind != "mla"))
-                assert np.array_equal(pages[blocks[:old], :, rows[:old]], values[:old]), f"wrong KV in {name}"
-                pages[blocks[old:], :, rows[old:]] = values[old:]
+                is_right = np.array_equal(pages[blocks[:old], :, rows[:old]], values[:old])
+                assert is_right or may_be_stale, f"wrong KV in {name}"
+                pages[blocks[old:], :, rows[old:]] = values[old:] if is_right else ~values[old:]
 
 
 class Oracle(Executor):
@@ -100,17 +160,21 @@ class Oracle(Executor):
     supports_pp = True
 
     def _init_executor(self):
-        self.options = self.vllm_config.additional_config
+        self.options, self.vllm_config.additional_config = self.vllm_config.additional_config, {}
         self.specs = {f"layers.{index}.{kind}": describe(kind) for index, kind in enumerate(self.options["layers"])}
         layer = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: "oracle"))
         self.vllm_config.compilation_config.static_forward_context.update(dict.fromkeys(self.specs, layer))
         self.scheduler_config.async_scheduling = self.options["ahead"]
         if hasattr(self.vllm_config, "num_hash_lookahead_tokens"):
             self.vllm_config.num_hash_lookahead_tokens = self.options["lookahead"]
-        self.model, self.sequences, self.workers = weights(self.model_config.model), {}, []
+        self.sequences, self.workers = {}, []
+        self.may_be_stale = False  # For the time that vLLM itself builds on the KV of earlier weights.
         self.scheduler = None
 
-    def collective_rpc(self, method, *_, **__):
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None, **_):
+        if callable(method) or hasattr(Worker, method):
+            call = method if callable(method) else getattr(Worker, method)
+            return [sent(call(worker, *args, **(kwargs or {}))) for worker in self.workers]
         answers = {
             "get_kv_cache_spec": self.specs,
             "get_kv_cache_layer_configs": self.specs,
@@ -132,9 +196,10 @@ class Oracle(Executor):
         work, sampled = [], []
         for name, count in step.num_scheduled_tokens.items():
             request = self.scheduler.requests[name]
-            if name not in self.sequences:
-                self.sequences[name] = Sequence(request, self.model)
-            sequence, end = self.sequences[name], request.num_computed_tokens
+            held = b"".join(worker.held(request.lora_request) for worker in self.workers)
+            seed, end = zlib.crc32(held + str(request.cache_salt).encode()), request.num_computed_tokens
+            sequence = self.sequences.get(name) or Sequence(request.prompt_token_ids, seed)
+            sequence = self.sequences[name] = sequence.under(seed)
             work.append((sequence.up_to(end), end - count, self.scheduler.kv_cache_manager.get_block_ids(name)))
             sampled.append([] if request.is_prefill_chunk else [sequence.token(end)])
         fields, outputs = {"req_ids": list(step.num_scheduled_tokens), "sampled_token_ids": sampled}, []
@@ -144,7 +209,7 @@ class Oracle(Executor):
         for worker in self.workers:
             worker.hooks.pre_forward(step)
             for each in work:
-                worker.attend(*each)
+                worker.attend(*each, self.may_be_stale)
             worker.hooks.finish_forward()
             result = sent(worker.hooks.post_forward(step.finished_req_ids))
             outputs.append(ModelRunnerOutput(**fields, kv_connector_output=result))

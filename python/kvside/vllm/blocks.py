@@ -31,6 +31,8 @@ class Geometry:
         # With a draft model, vLLM 0.35 hashes a block only once it has this many tokens beyond it.
         self.lookahead: int = getattr(config, "num_hash_lookahead_tokens", 0)
         self._alignment = math.lcm(*self._block_tokens)
+        # vLLM rounds its own hit down to whole blocks before it tells the connector.
+        self.hides_short_hits: bool = config.cache_config.enable_prefix_caching and self._hash_tokens < self._alignment
         self._slides = [bool(group.get_num_skipped_tokens(config.model_config.max_model_len)) for group in self._groups]
 
     def is_one_chain(self) -> bool:

@@ -22,7 +22,6 @@ from vllm.v1.request import Request
 from .messages import Saved, Shard, Step
 from .metrics import Counts, Metrics
 from .scheduler import Scheduler
-from .session import log
 from .settings import Settings, refuse_unsupported
 from .worker import Worker
 
@@ -37,8 +36,8 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         Settings.of(vllm_config)
         refuse_unsupported(vllm_config, kv_cache_config)
-        if role == KVConnectorRole.SCHEDULER and self._kv_transfer_config.kv_load_failure_policy != "recompute":
-            log.warning('kvside: a failed load will fail its request: set "kv_load_failure_policy" to "recompute"')
+        # vLLM's default fails the request, and its scheduler reads this only once it has made the connector.
+        self._kv_transfer_config.kv_load_failure_policy = "recompute"
         # Taken now, since vLLM later adds the layers that only read another layer's KV.
         self._layer_names = [list(group.layer_names) for group in kv_cache_config.kv_cache_groups]
         self._counts = Counts()
@@ -67,7 +66,7 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata(self, metadata: dict[int, Shard]) -> None:
         if self._half:
             return  # From 0.35, vLLM repeats this on each wake-up, with the same workers.
-        workers = list(metadata.values())
+        workers = [worker for _, worker in sorted(metadata.items())]
         self._half = self._scheduler = Scheduler(self._vllm_config, self._kv_cache_manager, workers, self._counts)
 
     @property
@@ -112,8 +111,7 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         return False, self._scheduler.finish(request)
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
-        return True
+        return True  # Blocks go by the weights, so no reset makes them wrong.
 
     # In a worker.
 

@@ -12,13 +12,13 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
 from vllm.v1.request import Request
 
-from ..client import Client
+from ..client import Client, Namespace
 from ..errors import Error
 from ..subscription import EventKind, Subscription
 from .blocks import Block, Geometry
 from .locks import KEYS_MAX, OBJECTS_MAX
 from .messages import Shard
-from .session import Session
+from .session import Session, Spaces
 from .settings import Settings
 
 LOOK_SECONDS = 0.05  # The least time between looks for losses alone, and the most that one spends on reading events.
@@ -36,7 +36,8 @@ Offers = dict[bytes, Offer]
 
 class Reporter:
     def __init__(self, settings: Settings, shards: list[Shard], geometry: Geometry, manager: KVCacheManager) -> None:
-        self._shards, self._geometry, self._manager = shards, geometry, manager
+        self._geometry, self._manager = geometry, manager
+        self._all_spaces, self._spaces, self._names = Spaces(shards), list[Namespace](), tuple[str, ...]()
         self._subscription: Subscription | None = None
         self._reported: set[bytes] = set()  # While a look runs, it is its thread's.
         self._offers: Offers = {}
@@ -44,11 +45,7 @@ class Reporter:
         self._doubted: set[bytes] = set()  # Kept through a look that fails.
         self._looked_at = 0.0
         self._is_void = False
-        self._session = Session(settings, "vllm events", self._attach)
-
-    def _attach(self, client: Client) -> None:
-        self._spaces = [client.namespace(shard.namespace, shard.layout) for shard in self._shards]
-        self._subscription = self._subscription or client.subscribe(self._spaces, changes_only=True)
+        self._session = Session(settings, "vllm events", lambda _: None)
 
     def close(self) -> None:
         self._session.close()
@@ -57,9 +54,9 @@ class Reporter:
         if self._session.up:
             self._offers |= offers
 
-    def void(self) -> None:
-        """The engine can no longer use any block that it has reported."""
-        self._offers, self._is_void = {}, True
+    def void(self, namespaces: tuple[str, ...]) -> None:
+        """Withdraws every block that it has reported, and goes on with these namespaces."""
+        self._offers, self._is_void, self._names = {}, bool(self._reported or self._look), namespaces
 
     def is_busy(self) -> bool:
         return bool(self._look) or self._is_void or (bool(self._offers) and self._session.up)
@@ -68,9 +65,10 @@ class Reporter:
         if self._is_void and not self._look:
             lost, self._reported, self._is_void = self._reported, set(), False
             return self._describe({}, lost)
-        if not self._look and self._session.up and (self._offers or time.monotonic() > self._looked_at + LOOK_SECONDS):
-            offers, self._offers = self._offers, {}
-            self._look = self._session.ask(lambda client: self._compare(client, offers))
+        is_due = self._offers or time.monotonic() > self._looked_at + LOOK_SECONDS
+        if is_due and not self._look and self._session.up and self._names:
+            names, offers, self._offers = self._names, self._offers, {}
+            self._look = self._session.ask(lambda client: self._compare(client, names, offers))
         if not (self._look and self._look.done()):
             return []
         look, self._look, self._looked_at = self._look, None, time.monotonic()
@@ -79,9 +77,13 @@ class Reporter:
         except Error:
             return []
 
-    def _compare(self, client: Client, offers: Offers) -> tuple[Offers, set[bytes]]:
+    def _compare(self, client: Client, names: tuple[str, ...], offers: Offers) -> tuple[Offers, set[bytes]]:
         """Gives the offers that are new, and the keys that are gone."""
-        assert self._subscription
+        if (spaces := self._all_spaces.open(client, names)) is not self._spaces or not self._subscription:
+            if self._subscription:
+                self._subscription.close()
+            self._subscription = None
+            self._subscription, self._spaces = client.subscribe(spaces, changes_only=True), spaces
         deadline = time.monotonic() + LOOK_SECONDS
         while time.monotonic() < deadline and (events := self._subscription.read(0)):
             if any(each.kind in (EventKind.RESET, EventKind.FLUSHED) for each in events):

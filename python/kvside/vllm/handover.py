@@ -42,7 +42,7 @@ class Handover:
         if type(tokens) is not int or not 0 < tokens <= most or not isinstance(peer, str):
             log.warning_once("kvside: ignoring kv_transfer_params that no prefill engine gave for this prompt")
         elif params.get("kvside_cache") != cache:
-            log.warning_once("kvside: ignoring a prefill engine with other weights, KV layout, shards or vLLM version")
+            log.warning_once("kvside: ignoring a prefill engine with another namespace or adapter")
         else:
             return cls(cache, tokens, peer)
         return None

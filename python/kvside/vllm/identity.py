@@ -1,46 +1,42 @@
-"""The namespace of a worker: all that decides the bytes of a block, other than its tokens."""
+"""The facts of a worker: all that decides the bytes of a block, other than its tokens and the weights."""
 
-import hashlib
-import json
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 import vllm
-from vllm.config import ModelConfig, VllmConfig
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from . import weights
+from ..identity import Facts, facts_of, model_name
+from . import harmless
 from .blocks import traits
-
-# Where a configuration came from, which must not keep copies of one model apart.
-PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
-MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method")
+from .messages import Shard
 
 
-def name_namespace(
-    config: VllmConfig, cache: KVCacheConfig, groups: list[dict[str, torch.Tensor]], shard: int, model_id: str | None
-) -> tuple[str, str]:
-    """Returns a name and a layout."""
-    model, parallel, draft = config.model_config, config.parallel_config, config.speculative_config
-    facts = {
-        "vllm": vllm.__version__,
-        "weights": model_id or _weights(config),
-        "model": _model(model),
-        "draft": draft and [draft.method, draft.draft_model_config and _model(draft.draft_model_config)],
-        "kv_dtype": config.cache_config.cache_dtype,
-        "kv_layout": cache.kv_cache_layout,
-        "groups": [
-            [[name, repr(traits(group, name)), _layer(config, name, pages)] for name, pages in layers.items()]
-            for group, layers in zip(cache.kv_cache_groups, groups, strict=True)
-        ],
+def describe_shard(
+    config: VllmConfig, cache: KVCacheConfig, groups: list[dict[str, torch.Tensor]], index: int, sizes: list[int]
+) -> Shard:
+    model, kv_dtype = config.model_config, config.cache_config.cache_dtype
+    layers = {
+        name: " ".join(map(str, [number, traits(group, name), *_layer(config, name, pages)]))
+        for number, (group, members) in enumerate(zip(cache.kv_cache_groups, groups, strict=True))
+        for name, pages in members.items()
     }
-    digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]
-    shards = parallel.tensor_parallel_size // cache.kv_tp_replicas
+    facts = _settings(config) | facts_of(layers, "layer") | {"layer_order": " ".join(layers)}
     spec = traits(cache.kv_cache_groups[0], next(iter(groups[0])))[0]
-    return (
-        f"vllm/{model.architecture}/{digest}/{shard}of{shards}",
-        f"{model.dtype} kv={facts['kv_dtype']} {cache.kv_cache_layout} block={spec.block_size} groups={len(groups)}",
+    return Shard(
+        index,
+        model_name(model.hf_config),
+        facts | {"kv_layout": str(cache.kv_cache_layout)},
+        f"{index}of{config.parallel_config.tensor_parallel_size // cache.kv_tp_replicas}",
+        f"{model.dtype} kv={kv_dtype} {cache.kv_cache_layout} block={spec.block_size} groups={len(groups)}",
+        sizes,
+        machine(),
     )
 
 
@@ -55,34 +51,26 @@ def media_is_named_by_request(config: VllmConfig) -> bool:
     return bool(media and media.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching)
 
 
-def _weights(config: VllmConfig) -> str:
-    model, load = config.model_config, config.load_config
-    source = model.model_weights or model.model
-    files = [] if load.load_format == "dummy" else weights.weight_files(source, model.revision, load.download_dir)
-    if not files:
-        raise ValueError(
-            f"kvside finds no weights to fingerprint for {source} (load format {load.load_format}): "
-            'name them with "model_id" in kv_connector_extra_config'
-        )
-    return weights.fingerprint(files)
-
-
-def _model(model: ModelConfig) -> dict[str, Any]:
-    described = json.dumps(_without_provenance(model.hf_config.to_dict()), sort_keys=True, default=str)
-    return {
-        "config": described,
-        "dtype": model.dtype,
-        "quantization": [model.quantization, model.quantization_config],
-        "media": [getattr(model.multimodal_config, option, None) for option in MEDIA_OPTIONS],
-        # LongRoPE picks its factors by the length that the engine was started with.
-        "length": model.max_model_len if "longrope" in described else None,
-    }
-
-
-def _without_provenance(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _without_provenance(inner) for key, inner in value.items() if key not in PROVENANCE}
-    return value
+def _settings(config: VllmConfig) -> Facts:
+    model, draft, ignored = config.model_config, config.speculative_config, set(harmless.FIELDS)
+    if draft is None or draft.method in harmless.DRAFTS_WITH_NO_MODEL:
+        ignored.add("VllmConfig.speculative_config")
+    elif draft.method in harmless.DRAFTS_OF_ONE_MODULE:
+        ignored.add("SpeculativeConfig.num_speculative_tokens")
+    if model.hf_text_config is model.hf_config:
+        ignored.add("vllm.model_config.hf_text_config")
+    facts = facts_of(config, "vllm", ignored)
+    # vLLM pads no text. Models of images may embed this token, and those that read the end token may read it too.
+    if not model.multimodal_config and "vllm.model_config.hf_config.eos_token_id" not in facts:
+        facts.pop("vllm.model_config.hf_config.pad_token_id", None)
+    # LongRoPE picks its factors by the length that the engine was started with.
+    if any("longrope" in value for value in facts.values()):
+        facts["vllm.model_config.max_model_len"] = str(model.max_model_len)
+    # vLLM's version stands for the defaults.
+    variables = os.environ.keys() & envs.environment_variables.keys() - harmless.VARIABLES
+    seed = resolve_none_hash_seed(get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo))
+    environment = {name: os.environ[name] for name in variables} | {"PYTHONHASHSEED": seed}
+    return facts | facts_of(environment, "environment") | {"version": vllm.__version__}
 
 
 def _layer(config: VllmConfig, name: str, pages: torch.Tensor) -> list[Any]:

@@ -3,12 +3,13 @@
 from concurrent.futures import Future
 from contextlib import suppress
 
-from ..client import Client, Namespace
+from ..client import Client
 from ..errors import Error
 from ..holds import Lease, Token
+from ..identity import Identity
 from .blocks import Block
 from .messages import Shard
-from .session import Session, log
+from .session import Session, Spaces, log
 from .settings import Settings
 
 # Locks whose loads have not begun. With more, requests would look before those ahead of them had stored anything.
@@ -30,13 +31,24 @@ class Locks:
         self._ahead: set[Lock] = set()
         self._size = 0
         self._is_full = False
+        self._spaces, self._identities = Spaces(shards), list[Identity]()
+        self.namespaces: tuple[str, ...] = ()  # Empty while the weights have no name.
         self.session = Session(settings, "vllm scheduler", self._attach)
 
     def _attach(self, client: Client) -> None:
-        self._spaces: list[Namespace] = [client.namespace(shard.namespace, shard.layout) for shard in self._shards]
         stats = client.report()
         self._most = stats["bytes_capacity"] * self._settings.lock_share
         self.client, self.address = client, str(stats["listen"])
+        self._announce(client)
+
+    def rename(self, identities: list[Identity]) -> None:
+        self._identities, self.namespaces = identities, tuple(each.namespace for each in identities)
+        if self.session.up:
+            self.session.ask(self._announce)
+
+    def _announce(self, client: Client) -> None:
+        for identity in self._identities:
+            identity.publish(client)
 
     def next_step(self) -> None:
         self._is_full = False
@@ -48,10 +60,11 @@ class Locks:
         return not self._is_full
 
     def start(self, blocks: list[Block], keys: list[bytes]) -> Lock:
-        keys = keys[: min(KEYS_MAX, OBJECTS_MAX // len(self._shards))]
+        keys, names = keys[: min(KEYS_MAX, OBJECTS_MAX // len(self._shards))], self.namespaces
 
         def take(client: Client) -> tuple[Lease, Token]:
-            lease = client.lock(self._spaces, keys, each=self._each, timeout=self._settings.peer_timeout)
+            spaces = self._spaces.open(client, names)
+            lease = client.lock(spaces, keys, each=self._each, timeout=self._settings.peer_timeout)
             return lease, lease.share()
 
         lock = Lock(blocks, keys, self._size_of(blocks), self.session.ask(take))

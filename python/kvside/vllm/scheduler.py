@@ -1,13 +1,14 @@
 """The scheduler's half: finds each request's prefix, and plans the loads and saves.
 
 Every load ends before its request runs. So no step computes from a load that failed, and none stores what came of one.
+
+vLLM keeps its KV through a change of the weights, in running requests and in its prefix cache. What it computes on top
+of that belongs to neither version, so such a request loads and saves nothing until it starts again from no blocks.
 """
 
 import hashlib
 import itertools
-import os
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,26 +18,33 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from ..identity import Identity
 from .blocks import SALT_BYTES, Geometry
 from .events import Offer, Offers, Reporter
 from .handover import Handover, Links, is_decoded_elsewhere
 from .identity import machine, media_is_named_by_request
 from .locks import Lock, Locks
-from .messages import Load, Save, Saved, Shard, Step
+from .messages import Adapter, Load, Save, Saved, Shard, Step
 from .metrics import Counts
 from .session import log
 from .settings import Settings
-from .weights import Adapters
+from .watch import Watch
+from .worker import Worker
 
 RETRY_SECONDS = 0.005, 0.2  # The first and the longest pause between the locks of a handover.
+MODEL_NAME_MAX = 200  # Characters, which leaves a namespace's name within its limit.
 
 
 @dataclass
 class State:
     request: Request
     turn: int
-    adapter: Future[str | None] | None
-    salt: bytes | None = None  # None while the adapter is unknown, and for a request that cannot be cached.
+    adapter: Adapter | None = None
+    is_identified: bool = False  # For this time that it waits.
+    weights: str | None = None
+    salt: bytes = b""
+    version: str | None = None  # Names the weights and the adapter that all its KV is from. With None it goes uncached.
+    is_mixed: bool = False  # Whether it builds on what vLLM has cached of another version.
     handover: Handover | None = None
     handover_began: float = 0
     not_before: float = 0
@@ -50,6 +58,10 @@ class State:
     tail: int = 0  # The tokens to hand over, until their partial block is saved.
     handed_over: int = 0
 
+    @property
+    def is_cached(self) -> bool:
+        return self.version is not None and not self.is_mixed
+
 
 class Scheduler:
     def __init__(self, config: VllmConfig, manager: KVCacheManager, workers: list[Shard], counts: Counts) -> None:
@@ -59,11 +71,9 @@ class Scheduler:
         self._settings = Settings.of(config)
         self._geometry = Geometry(config, manager)
         self._workers = len(workers)
-        shards = [shard for _, shard in sorted({worker.index: worker for worker in workers}.items())]
-        self._namespaces = " ".join(shard.namespace for shard in shards).encode()
+        shards = self._shards = [shard for _, shard in sorted({worker.index: worker for worker in workers}.items())]
         self._locks = Locks(self._settings, shards, self._geometry.is_one_chain())
-        self._links, self._adapters = Links(self._settings), Adapters()
-        self._epoch = b""
+        self._links = Links(self._settings)
         self._turns = itertools.count()
         self._states: dict[str, State] = {}
         self._step = Step(0)
@@ -74,32 +84,33 @@ class Scheduler:
         reports = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
         self.reporter = Reporter(self._settings, shards, self._geometry, manager) if reports else None
         self._unreported: dict[int, Offers] = {}  # By the step that saves them.
+        self._watch = Watch(config, self._settings.model_id, self._void_reports)
+        self._weights: str | None = None
+        self._settle()
 
     def close(self) -> None:
-        self._adapters.close()
+        self._watch.close()
         self._locks.session.close()
         if self.reporter:
             self.reporter.close()
 
     def add(self, request: Request) -> None:
-        adapter = self._adapters.fingerprint(request.lora_request) if request.lora_request else None
         if not self._states:
             for _, read in self._saving.values():
                 self._manager.block_pool.touch(read)
-        state = self._states[request.request_id] = State(request, next(self._turns), adapter)
+            self._watch.end_idleness()
+        state = self._states[request.request_id] = State(request, next(self._turns))
         state.tail = self._geometry.loadable(request.num_prompt_tokens) if is_decoded_elsewhere(request) else 0
-        if adapter is None:
-            self._identify(state, "")
 
     def match(self, request: Request, computed: int) -> int | None:
         """How many tokens a load would add, or None if that is not known yet. vLLM asks again in every step."""
         state = self._states[request.request_id]
-        if state.adapter:
-            if not state.adapter.done():
-                return None
-            self._identify(state, state.adapter.result())
+        self._settle()
+        if not state.is_identified or state.weights != self._weights:
+            self._identify(state)
+        state.is_mixed = self._builds_on_other_weights(state, computed)
         may_load = self._config.kv_transfer_config.is_kv_consumer and not _skips_reading(request)
-        if not may_load or state.salt is None or state.has_failed:
+        if not may_load or not state.is_cached or state.has_failed:
             return 0
         if computed != state.start:
             if computed < state.start:  # vLLM has evicted blocks that the lock left out.
@@ -112,12 +123,14 @@ class Scheduler:
     def admit(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
         state = self._states[request.request_id]
         self._counts.add("bypassed_requests", state.was_bypassed)
-        state.handover, state.was_bypassed = None, False
+        state.handover, state.was_bypassed, state.is_identified = None, False, False
+        self._note(state)
         if not tokens:
             self._release(state)
             return
         assert state.lock and state.lock.held
-        load = Load(request.request_id, self._locks.share(state.lock), state.lock.keys, {})
+        lease = self._locks.share(state.lock)
+        load = Load(request.request_id, self._locks.namespaces, state.adapter, lease, state.lock.keys, {})
         state.end = state.start + tokens
         for group, index in self._geometry.needed(state.start, state.end):
             if (block := blocks.blocks[group][index]).is_null:
@@ -138,6 +151,14 @@ class Scheduler:
         return round(tokens * lock.peer_share) if lock else 0
 
     def plan(self, output: SchedulerOutput) -> Step:
+        if self._states:
+            self._settle()
+        for request_id in output.num_scheduled_tokens:
+            state = self._states[request_id]
+            state.is_mixed |= state.weights != self._weights
+            self._note(state)
+            if state.adapter and state.is_cached:
+                self._step.adapters.add(state.adapter)
         if self._config.kv_transfer_config.is_kv_producer and self._locks.session.up:
             read: list[Any] = []
             for request_id, tokens in output.num_scheduled_tokens.items():
@@ -146,6 +167,7 @@ class Scheduler:
                 self._manager.block_pool.touch(read)
                 self._saving[self._step.number] = self._workers, read
         self._locks.next_step()
+        self._watch.next_step()
         step, self._step = self._step, Step(self._step.number + 1)
         return step
 
@@ -157,6 +179,8 @@ class Scheduler:
             if (state := self._states.get(request_id)) and state.is_loading:
                 self._end_load(state, request_id in output.failed_recving)
         if isinstance(output.kv_connector_worker_meta, Saved):
+            for adapter in output.kv_connector_worker_meta.swapped:
+                self._distrust(adapter)
             for number, ended in output.kv_connector_worker_meta.workers.items():
                 workers, read = self._saving.pop(number)
                 if workers > ended:
@@ -173,37 +197,73 @@ class Scheduler:
         if not self._states:
             for _, read in self._saving.values():
                 self._manager.block_pool.free_blocks(reversed(read))
-        if state.salt is None or not state.handed_over:
+        if state.version is None or state.is_mixed or not state.handed_over:
             return None
-        return Handover(self._name_cache(state.salt), state.handed_over, self._locks.address).params()
+        return Handover(state.version, state.handed_over, self._locks.address).params()
 
-    def reset(self) -> None:
-        """The weights may no longer be those of the namespace, and peers keep its blocks, so a flush would not do."""
-        log.info("kvside: the cache is reset, so this engine shares no blocks with others until it restarts")
-        self._epoch = os.urandom(16)
+    def _settle(self) -> None:
+        """Moves to the namespaces of the weights as they are now."""
+        self._watch.settle()
+        if self._watch.weights == self._weights:
+            return
+        self._weights = weights = self._watch.weights
+        self._locks.rename([self._identity(shard, weights) for shard in self._shards] if weights else [])
+        self._watch.ask(Worker.rename, self._locks.namespaces)
+        self._void_reports()
+
+    def _identity(self, shard: Shard, weights: str) -> Identity:
+        model, facts = self._config.model_config, shard.facts | {"weights": weights}
+        if model_id := self._settings.model_id:
+            facts["model_id"] = model_id
+        notes = {"model": str(model.model), "served_as": str(model.served_model_name)}
+        return Identity("vllm", (model_id or shard.model)[:MODEL_NAME_MAX], facts, shard.part, notes)
+
+    def _void_reports(self) -> None:
         if self.reporter:
             self._unreported.clear()
-            self.reporter.void()
-        for state in self._states.values():
-            if state.request.num_computed_tokens:
-                state.salt = None  # It goes on from KV of the old weights.
-            elif state.salt is not None:
-                state.salt, state.saved, state.handover = _digest(self._epoch, state.salt), 0, None
-                self._release(state)
+            self.reporter.void(self._locks.namespaces)
 
-    def _identify(self, state: State, adapter: str | None) -> None:
-        state.adapter = None
-        if adapter is None:
-            log.warning_once("kvside: not caching an adapter whose files are missing, or have changed while in use")
-        elif state.request.mm_features and media_is_named_by_request(self._config):
+    def _identify(self, state: State) -> None:
+        """For a request that has no blocks."""
+        request, before = state.request, state.version
+        state.is_identified, state.weights, state.version = True, self._weights, None
+        state.adapter = self._watch.adapter(request.lora_request) if request.lora_request else None
+        if request.lora_request and not state.adapter:
+            log.warning_once("kvside: not caching an adapter that cannot be read, or was written to in memory")
+        elif request.mm_features and media_is_named_by_request(self._config):
             log.warning_once("kvside: not caching multimodal prompts, which vLLM does not hash with both caches off")
-        else:
-            state.salt = _digest(self._epoch, adapter.encode())
-            most = self._geometry.loadable(state.request.num_prompt_tokens)
-            state.handover = Handover.of(state.request, self._name_cache(state.salt), most)
+        elif self._weights:
+            state.salt = _digest(*state.adapter.names) if state.adapter else _digest()
+            state.version = _digest(state.salt.hex(), *self._locks.namespaces).hex()
+        if state.version != before:
+            self._release(state)
+            state.saved, state.handed_over, state.has_failed = 0, 0, False
+            most = self._geometry.loadable(request.num_prompt_tokens)
+            state.handover = Handover.of(request, state.version, most) if state.version else None
 
-    def _name_cache(self, salt: bytes) -> str:
-        return _digest(salt, self._namespaces).hex()
+    def _builds_on_other_weights(self, state: State, computed: int) -> bool:
+        request, blocks, media = state.request, self._watch.blocks, self._watch.media
+        source = _source(request)
+        if (computed or self._geometry.hides_short_hits) and not blocks.has_only(source, state.version):
+            return True
+        return bool(request.mm_features) and not (
+            media.has_only((), state.weights) and media.has_only(source, state.version)
+        )
+
+    def _note(self, state: State) -> None:
+        """What a request computes or loads stays in vLLM's own caches."""
+        source = _source(state.request)
+        self._watch.blocks.note(source, state.version if state.is_cached else None)
+        if state.request.mm_features:
+            self._watch.media.note((), self._weights)
+            self._watch.media.note(source, state.version if state.weights == self._weights else None)
+
+    def _distrust(self, adapter: Adapter) -> None:
+        for ledger in self._watch.blocks, self._watch.media:
+            ledger.note(adapter.source[1:], None)
+        for state in self._states.values():
+            if state.adapter == adapter:
+                state.is_mixed, state.is_identified, state.saved = True, False, 0
 
     def _look(self, state: State) -> int | None:
         geometry = self._geometry
@@ -225,7 +285,6 @@ class Scheduler:
         return hit
 
     def _start_lock(self, state: State, end: int) -> Lock | None:
-        assert state.salt is not None
         if time.monotonic() < state.not_before or not self._locks.has_room():
             return None
         blocks = (self._geometry.needed if state.handover else self._geometry.between)(state.start, end)
@@ -263,6 +322,8 @@ class Scheduler:
         state.lock, state.end, state.is_loading = None, None, False
 
     def _plan_saves(self, state: State, scheduled: int, read: list[Any]) -> None:
+        if not state.is_cached:
+            return
         request, geometry = state.request, self._geometry
         # Beyond these are drafts and placeholders, or a token that the next input of a stream replaces.
         settled = request.num_prompt_tokens if request.resumable else request.num_tokens
@@ -275,22 +336,20 @@ class Scheduler:
             state.handed_over, state.tail = state.tail, 0
 
     def _save(self, state: State, start: int, end: int, read: list[Any]) -> None:
-        if state.salt is None:
-            return
         request, geometry = state.request, self._geometry
         for group, table in enumerate(self._manager.get_blocks(request.request_id).blocks):
             # The blocks that a sliding window has left are null.
             if indices := [index for index in geometry.span(group, start, end) if not table[index].is_null]:
                 keys = [geometry.key(request, state.salt, (group, index), end) for index in indices]
                 parent = geometry.parent(request, state.salt, (group, indices[0]))
-                self._step.saves.append(Save(group, keys, [table[i].block_id for i in indices], parent, state.turn))
+                blocks = [table[index].block_id for index in indices]
+                self._step.saves.append(Save(group, keys, blocks, parent, state.turn, state.adapter))
                 read += (table[index] for index in indices)
         if self.reporter and read:
             self._unreported.setdefault(self._step.number, {}).update(self._offers(state, start, end))
 
     def _offers(self, state: State, start: int, end: int) -> Offers:
         """A partial block has no hash that a router would know."""
-        assert state.salt is not None
         request, blocks = state.request, self._geometry.between(start, self._geometry.align(end))
         return {self._geometry.key(request, state.salt, each, end): Offer(request, each) for each in blocks}
 
@@ -300,5 +359,10 @@ def _skips_reading(request: Request) -> bool:
     return any(getattr(request, name, False) for name in ("skip_reading_external_kv", "skip_reading_prefix_cache"))
 
 
-def _digest(*parts: bytes) -> bytes:
-    return hashlib.sha256(b"".join(parts)).digest()[:SALT_BYTES]
+def _source(request: Request) -> tuple[str, str] | None:
+    """What vLLM's block hashes know of the adapter."""
+    return (request.lora_request.lora_name, request.lora_request.lora_path) if request.lora_request else None
+
+
+def _digest(*parts: str) -> bytes:
+    return hashlib.sha256(" ".join(parts).encode()).digest()[:SALT_BYTES]

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from vllm.logger import init_logger
 
-from ..client import Client, connect
+from ..client import Client, Namespace, connect
 from ..errors import DeadlineError, Error
+from .messages import Shard
 from .settings import Settings
 
 T = TypeVar("T")
@@ -18,6 +19,20 @@ log = init_logger("vllm.kvside")  # vLLM shows only the loggers under its own na
 
 GRACE_SECONDS = 0.002  # A healthy sidecar answers well within this, which saves the request a step.
 PROBE_SECONDS = 0.1  # The least time between probes.
+
+
+class Spaces:
+    """The namespaces of the shards, whose names change with the weights. Only a session's thread uses it."""
+
+    def __init__(self, shards: list[Shard]) -> None:
+        self._layouts = [shard.layout for shard in shards]
+        self._open: list[Namespace] = []
+
+    def open(self, client: Client, names: tuple[str, ...]) -> list[Namespace]:
+        """The same list for as long as the names are the same."""
+        if names != tuple(each.name for each in self._open):
+            self._open = [client.namespace(*each) for each in zip(names, self._layouts, strict=False)]
+        return self._open
 
 
 class Session:

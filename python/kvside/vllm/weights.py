@@ -1,112 +1,118 @@
-"""Fingerprints of models and adapters, from the contents of their files."""
+"""Names the weights that one worker holds, by their contents."""
 
-import hashlib
-import os
-import re
-import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock
-from huggingface_hub import snapshot_download
-from vllm import envs
-from vllm.lora.request import LoRARequest
+import psutil
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from vllm.config import ModelConfig, VllmConfig
 
-SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
-HASH_THREADS = 8
+from ..identity import digest_files, digest_tensors, weight_files
+from .harmless import DRAFTS_WITH_NO_MODEL
+from .tripwire import Place, Tripwire
 
-
-def weight_files(source: str, revision: str | None = None, cache_dir: str | None = None) -> list[Path]:
-    """The files behind a path, or behind a name on the hub that is already downloaded. Empty if there are none."""
-    path = Path(source).expanduser()
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        try:
-            path = Path(
-                snapshot_download(
-                    source, revision=revision, cache_dir=cache_dir, local_files_only=True, ignore_patterns="*"
-                )
-            )
-        except (OSError, ValueError):
-            return []
-    files = sorted(file for file in path.iterdir() if file.suffix in SUFFIXES)
-    return files and files + sorted([*path.glob("*.index.json"), *path.glob("adapter_config.json")])
+SAMPLE_BYTES = 64  # Of each tensor, evenly spread. A step of training changes some in every few hundred.
 
 
-def fingerprint(files: list[Path]) -> str:
-    with ThreadPoolExecutor(HASH_THREADS) as pool:
-        lines = [f"{file.name} {digest}" for file, digest in zip(files, pool.map(_digest, files), strict=True)]
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+class Weights:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._spots: list[list[torch.Tensor]] = []  # For each device.
+        self._sample: list[torch.Tensor] = []
 
+    def name(self) -> str | None:
+        """Reads every byte. None while an update is under way, which may go on in the background."""
+        self._spots, self._sample = [], []
+        tensors = [each for name, (holder, key) in self._places() for each in _plain(name, holder[key])]
+        if getattr(self._worker, "_weight_update_active", False) or any(each.is_meta for _, each in tensors):
+            return None
+        spots = [_spots(each) for _, each in tensors if each.numel()]
+        self._spots = [[each for each in spots if each.device == device] for device in {s.device for s in spots}]
+        self._sample = [torch.cat(each) for each in self._spots]
+        return digest_tensors(tensors)
 
-def _version(file: Path) -> str:
-    """Changes whenever the file does: unlike mtime, ctime cannot be set back."""
-    stat = file.stat()
-    return f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    def seem_changed(self) -> bool:
+        """Reads a sample, which also shows the writes of another process."""
+        return not all(torch.equal(torch.cat(now), then) for now, then in zip(self._spots, self._sample, strict=True))
 
+    def tripwire(self) -> Tripwire:
+        return Tripwire(place for _, place in self._places())
 
-def _digest(file: Path) -> str:
-    """The file's SHA-256. One rank reads it, and leaves a note for the others and for the next start."""
-    file = file.resolve()
-    if file.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", file.name):
-        return file.name  # The hub's cache names large files by their SHA-256.
-    note = Path(envs.VLLM_CACHE_ROOT, "kvside", hashlib.sha256(os.fsencode(file)).hexdigest())
-    with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(note.with_suffix(".lock")):
-            version = _version(file)
-            noted, _, digest = (note.read_text() if note.exists() else "").rpartition(" ")
-            if noted != version or len(digest) != 64:
-                digest = _read_digest(file)
-                note.write_text(f"{version} {digest}")
-            return digest
-    return _read_digest(file)
-
-
-def _read_digest(file: Path) -> str:
-    digest = hashlib.sha256()
-    with file.open("rb") as stream:
-        while piece := stream.read(1 << 20):
-            digest.update(piece)
-    return digest.hexdigest()
-
-
-def _last_change_ns(files: list[Path]) -> int:
-    """Of the files, of their folder, which a rename may have put there, and of the links that lead to them."""
-    links = [each for each in (*files, *files[0].absolute().parents) if each.is_symlink()]
-    stats = [*(each.stat() for each in (*files, files[0].parent)), *(each.lstat() for each in links)]
-    return max(each.st_ctime_ns for each in stats)
-
-
-class Adapters:
-    """vLLM's block hashes cover an adapter's name and path, which stay the same when it is trained again.
-
-    No hook tells when vLLM loads an adapter. So only files that are older than the engine are surely those that it has
-    read, and a newer adapter gets a fingerprint that no other engine has.
-    """
-
-    def __init__(self) -> None:
-        self._began_ns = time.time_ns()
-        self._thread = ThreadPoolExecutor(1, "kvside-adapters")
-        self._first_seen: dict[str, tuple[list[str], str]] = {}
-
-    def fingerprint(self, adapter: LoRARequest) -> Future[str | None]:
-        """None if the files are not found, or have changed: the engine may then hold the old weights or the new."""
-        return self._thread.submit(self._fingerprint, adapter.lora_path)
-
-    def _fingerprint(self, path: str) -> str | None:
-        with suppress(OSError):
-            if files := weight_files(path):
-                versions = [_version(file) for file in files]
-                if path not in self._first_seen:
-                    digest = fingerprint(files)
-                    is_older = _last_change_ns(files) < self._began_ns
-                    self._first_seen[path] = versions, digest if is_older else os.urandom(32).hex()
-                if self._first_seen[path][0] == versions:
-                    return self._first_seen[path][1]
+    def why_hidden(self) -> str | None:
+        """Says why `name` would miss some of the weights, if it would."""
+        config: VllmConfig = self._worker.vllm_config
+        parallel = config.parallel_config
+        if config.model_config.is_moe and (parallel.data_parallel_size > 1 or parallel.enable_eplb):
+            return "the experts are spread over engines, or move between ranks"
+        if config.offload_config.prefetch.offload_group_size or config.engram_config:
+            return "some are offloaded"
+        for _, name, module in self._modules():
+            if _count_weights(module) > 8 * sum(each.nbytes for each in (*module.parameters(), *module.buffers())):
+                return f"a kernel keeps those of {name} to itself"
         return None
 
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+    def _modules(self) -> Iterator[tuple[str, str, torch.nn.Module]]:
+        for role, model in ("model", self._worker.get_model()), ("draft", self._worker.get_draft_model()):
+            if isinstance(model, torch.nn.Module):
+                yield from ((role, name, module) for name, module in model.named_modules())
+
+    def _places(self) -> Iterator[tuple[str, Place]]:
+        """What a checkpoint would hold. The other buffers are scratch space, or follow from the configuration."""
+        for role, name, module in self._modules():
+            prefix = f"{role}.{name}".replace(".base_layer", "")  # Support for adapters wraps each layer.
+            for holder in module._parameters, module._buffers:
+                for key, tensor in holder.items():
+                    if tensor is not None and key not in module._non_persistent_buffers_set:
+                        yield f"{prefix}.{key}", (holder, key)
+
+
+def _plain(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Some quantized and shared parameters are only wrappers of other tensors."""
+    if is_traceable_wrapper_subclass(tensor):
+        inner = {key: getattr(tensor, key) for key in tensor.__tensor_flatten__()[0]}
+    else:
+        inner = getattr(tensor, "partitions", {})
+    if not inner:
+        yield name, tensor.detach().as_subclass(torch.Tensor)
+    for key, each in inner.items():
+        yield from _plain(f"{name}.{key}", each)
+
+
+def _spots(tensor: torch.Tensor) -> torch.Tensor:
+    """A view. Its step is odd, so that it meets the low bytes of the values as well as the high."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.as_strided((extent,), (1,)).view(torch.uint8)
+    return memory[:: len(memory) // SAMPLE_BYTES | 1]
+
+
+def _count_weights(module: Any) -> int:
+    """Of a linear layer or of experts, on this rank. No format has less than a bit for each."""
+    if getattr(module, "quant_method", None) is None:
+        return 0
+    experts = [
+        getattr(module, each, 0) for each in ("local_num_experts", "hidden_size", "intermediate_size_per_partition")
+    ]
+    inputs, outputs = getattr(module, "input_size", 0), getattr(module, "output_size", 0)
+    return int(max(2 * experts[0] * experts[1] * experts[2], inputs * outputs // getattr(module, "tp_size", 1)))
+
+
+def name_checkpoint(config: VllmConfig) -> str | None:
+    """For hidden weights. None if there are no files, or if they may not be those that the engine has read."""
+    drafting = config.speculative_config
+    draft = drafting and drafting.method not in DRAFTS_WITH_NO_MODEL and drafting.draft_model_config
+    models = [_checkpoint(config, each) for each in (config.model_config, draft) if each]
+    return digest_files([file for files in models for file in files]) if all(models) else None
+
+
+def _checkpoint(config: VllmConfig, model: ModelConfig) -> list[Path]:
+    source, revision = model.model_weights or model.model, getattr(model.hf_config, "_commit_hash", None)
+    if config.load_config.load_format not in ("auto", "hf", "safetensors", "fastsafetensors", "mistral"):
+        return []
+    files = weight_files(source, revision or model.revision, config.load_config.download_dir)
+    if not files or not Path(source).exists():
+        return files  # A revision on the hub never changes.
+    links = [each for each in (*files, *files[0].absolute().parents) if each.is_symlink()]
+    stats = [*(each.stat() for each in (*files, files[0].parent)), *(each.lstat() for each in links)]
+    return files if max(each.st_ctime for each in stats) < psutil.Process().create_time() else []

@@ -1,26 +1,40 @@
 """A worker's half: starts the native copies that the scheduler has planned, and reports those that have ended."""
 
 from collections import Counter
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.lora.request import LoRARequest
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from ..client import Client
+from ..client import Client, Namespace
 from ..device import Copy, Device, Layer, Part
 from ..errors import Error, Status
 from ..holds import Lease
-from .identity import machine, name_namespace
-from .messages import Load, Saved, Shard, Step
+from .adapters import Adapters
+from .identity import describe_shard
+from .messages import Adapter, Load, Saved, Step
 from .metrics import Counts
 from .session import Session, log
 from .settings import Settings
+from .weights import Weights
+
+HALVES: "WeakValueDictionary[int, Worker]" = WeakValueDictionary()  # Of this process, for the scheduler's calls.
+
+
+def place_of(config: VllmConfig) -> int:
+    """The same for vLLM's worker and for its connector."""
+    return id(config.parallel_config)
 
 
 class Worker:
+    weights: Weights
+
     def __init__(
         self, config: VllmConfig, cache: KVCacheConfig, groups: list[dict[str, torch.Tensor]], counts: Counts
     ) -> None:
@@ -31,7 +45,13 @@ class Worker:
         # The engine waits for no single layer, so all those of a group go in one copy.
         self._layers = [Layer(tensors, group) for group, tensors in enumerate(pages)]
         sizes = [sum(tensor[0].nbytes for tensor in tensors) for tensors in pages]
-        self.shard = Shard(index, *name_namespace(config, cache, groups, index, settings.model_id), sizes, machine())
+        self.shard = describe_shard(config, cache, groups, index, sizes)
+        self._rank, self._steps_ahead = rank, config.max_concurrent_batches
+        self.adapters: Adapters | None = None
+        self._namespace: str | None = None
+        self._space: Namespace | None = None
+        self._swapped: set[Adapter] = set()
+        self._distrusted: dict[Adapter, int] = {}  # Up to this step, which the scheduler planned before it knew.
         # An engine in its caller's process goes to sleep with no further step, and frees the memory that a save reads.
         self._waits_for_saves = config.model_config.enable_sleep_mode and not envs.VLLM_ENABLE_V1_MULTIPROCESSING
         self._device: Device | None = None
@@ -42,14 +62,47 @@ class Worker:
         self._saved: list[int] = []
         self._results = KVConnectorTransferResults()
         self._session = Session(settings, f"vllm worker {rank}", self._attach)
-        log.info("kvside: worker %d uses the namespace %s", rank, self.shard.namespace)
+        HALVES[place_of(config)] = self
 
     def _attach(self, client: Client) -> None:
-        self._space = client.namespace(self.shard.namespace, self.shard.layout)
         self._device = self._device or Device(client, self._layers)
+        if name := self._namespace:
+            self._space = client.namespace(name, self.shard.layout)
 
     def close(self) -> None:
         self._session.close()
+
+    # The scheduler calls these, between steps.
+
+    def begin(self, host: Any) -> None:
+        self.weights = Weights(host)
+        self.adapters = Adapters(host) if host.vllm_config.lora_config else None
+
+    def name_weights(self) -> str | None:
+        return self.weights.name()
+
+    def seems_changed(self) -> bool:
+        return self.weights.seem_changed()
+
+    def forecast_adapter(self, request: LoRARequest) -> str | None:
+        return self.adapters.forecast(request) if self.adapters else None
+
+    def name_slots(self) -> str | None:
+        return self.adapters.name_slots() if self.adapters else None
+
+    def forget_adapters(self) -> None:
+        if self.adapters:
+            self.adapters.forget()
+
+    def rename(self, namespaces: tuple[str, ...]) -> None:
+        """It waits for the sidecar, or the first prompts of the new weights would not be saved."""
+        self._namespace = namespaces[self.shard.index] if namespaces else None
+        if self._namespace:
+            log.info("kvside: worker %d uses the namespace %s", self._rank, self._namespace)
+            if self._session.up:
+                wait([self._session.ask(self._attach)])
+
+    # vLLM calls these, in a step.
 
     def start_loads(self, step: Step) -> None:
         for load in step.loads:
@@ -72,26 +125,28 @@ class Worker:
             if (statuses := copy.poll()) is not None:
                 del self._loading[request_id]
                 self._remove_misfits(load, statuses)
-                self._end_load(load, None if all(each == Status.OK for each in statuses) else copy.cause)
+                self._end_load(load, self._why_stale(load) if all(s == Status.OK for s in statuses) else copy.cause)
         results, self._results = self._results, KVConnectorTransferResults()
         return results
 
     def start_saves(self, step: Step, has_raised: bool) -> None:
+        self._check_adapters(step)
         if not step.saves:
             return
         copies = self._saving[step.number] = []
         if has_raised:
             return
+        space = self._current_space()
         for save in step.saves:
-            if save.turn % self._replicas != self._replica:
+            if save.turn % self._replicas != self._replica or save.adapter in self._distrusted:
                 continue
-            if not (self._session.up and self._device):
+            if not (self._session.up and self._device and space):
                 self._counts.add("failed_saves")
                 continue
             parent, chained = save.parent or b"", save.parent is not None
             try:
                 copy = self._device.save(
-                    self._space, save.keys, save.blocks, group=save.group, parent=parent, chained=chained
+                    space, save.keys, save.blocks, group=save.group, parent=parent, chained=chained
                 )
                 copies.append((save.group, copy))
                 copy.commit()
@@ -114,8 +169,30 @@ class Worker:
         self._saved += ended
 
     def take_saved(self) -> Saved | None:
-        saved, self._saved = self._saved, []
-        return Saved(Counter(saved)) if saved else None
+        saved, swapped, self._saved, self._swapped = self._saved, self._swapped, [], set()
+        return Saved(Counter(saved), swapped) if saved or swapped else None
+
+    def _current_space(self) -> Namespace | None:
+        if (space := self._space) and space.name == self._namespace:
+            return space
+        if self._session.up:
+            self._session.ask(self._attach)  # The sidecar came back during the change of name, or refused the new one.
+        return None
+
+    def _check_adapters(self, step: Step) -> None:
+        if self._distrusted:
+            self._distrusted = {each: last for each, last in self._distrusted.items() if last >= step.number}
+        for each in step.adapters:
+            if not self.adapters or self.adapters.used(each.request) != each.names[self._rank]:
+                self._distrusted[each] = step.number + self._steps_ahead - 1
+                self._swapped.add(each)
+
+    def _why_stale(self, load: Load) -> str | None:
+        if load.namespaces[self.shard.index] != self._namespace:
+            return "the weights have changed meanwhile"
+        if load.adapter and self.forecast_adapter(load.adapter.request) != load.adapter.names[self._rank]:
+            return "the adapter has changed meanwhile"
+        return None
 
     def _join(self, load: Load) -> Future[Lease]:
         return self._session.ask(lambda client: client.join(load.lease))
@@ -125,7 +202,8 @@ class Worker:
         indices = (index for keys, _ in load.groups.values() for index in keys)
         misfits = [load.keys[i] for i, each in zip(indices, statuses, strict=True) if each == Status.LAYOUT_MISMATCH]
         if misfits and self._session.up:
-            self._session.ask(lambda client: client.remove(self._space, misfits))
+            name = load.namespaces[self.shard.index]
+            self._session.ask(lambda client: client.remove(client.namespace(name), misfits))
 
     def _end_load(self, load: Load, failure: str | None) -> None:
         self._results.finished_recving.add(load.request_id)

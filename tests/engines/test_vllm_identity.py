@@ -1,0 +1,131 @@
+"""Which engines share blocks: every setting counts, unless somebody has seen that it leaves the KV as it is."""
+
+import dataclasses
+import json
+import re
+import shutil
+import typing
+from pathlib import Path
+
+import pytest
+from conftest import wait_until
+from vllm import envs
+from vllm.config import LoRAConfig, VllmConfig
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm_engine import namespaces
+from vllm_fixtures import PROMPT, WHOLE
+
+from kvside import identity
+from kvside.vllm import harmless
+
+pytest_plugins = ["vllm_fixtures"]
+
+COUNTED = set(re.sub("#.*", "", Path(__file__).with_name("vllm_counted.txt").read_text()).split())
+
+
+def classes_under(kind, found):
+    """The configuration classes that the facts can reach. A field that is harmless takes its whole class along."""
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and kind.__module__.startswith("vllm."):
+        if kind not in found:
+            found.add(kind)
+            for name, each in getattr(kind, "__pydantic_fields__", {}).items():
+                if f"{kind.__name__}.{name}" not in harmless.FIELDS:
+                    classes_under(each.annotation, found)
+    for each in typing.get_args(kind):
+        classes_under(each, found)
+    return found
+
+
+def test_somebody_has_classified_every_setting():
+    """Add each name that this prints to vllm_counted.txt, or to harmless.py if it cannot change the KV."""
+    classes = classes_under(VllmConfig, classes_under(LoRAConfig, set()))
+    assert {"ModelConfig", "MultiModalConfig", "SpeculativeConfig"} < {each.__name__ for each in classes}
+    assert identity.unclassified(classes, harmless.FIELDS, COUNTED) == []
+    assert sorted(envs.environment_variables.keys() - harmless.VARIABLES - COUNTED) == []
+    assert not COUNTED & (harmless.FIELDS | harmless.VARIABLES)
+
+
+def test_what_decides_the_kv_keeps_engines_apart(start, monkeypatch):
+    start().ask(PROMPT)
+    for options in (
+        {"layout": "LBNHC"},
+        {"layers": ["full", "narrow"], "layout": "BLHNC"},
+        {"tensor_parallel_size": 2},
+        {"hf_overrides": {"rms_norm_eps": 0.5}},
+        {"kv_sharing_fast_prefill": True},
+        {"extra": {"model_id": "other"}},
+    ):
+        assert start(**options).ask(PROMPT).cached == 0, options
+    monkeypatch.setenv("VLLM_FLOAT32_MATMUL_PRECISION", "medium")
+    assert start().ask(PROMPT).cached == 0
+
+
+def test_a_setting_that_a_later_vllm_adds_counts(start, monkeypatch):
+    start().ask(PROMPT)
+    first = VllmConfig.__post_init__
+
+    def later(config):
+        first(config)
+        config.scheduler_config.unheard_of = True
+
+    monkeypatch.setattr(VllmConfig, "__post_init__", later)
+    assert [start().ask(PROMPT).cached for _ in range(2)] == [0, WHOLE]
+
+
+def test_harmless_changes_keep_the_cache(start, model, tmp_path_factory, monkeypatch):
+    start().ask(PROMPT)
+    copy = Path(shutil.copytree(model, tmp_path_factory.mktemp("elsewhere") / "copy"))
+    (copy / "training_args.bin").write_text("not weights")
+    tokens = {"eos_token_id": [2, 5], "pad_token_id": 7, "transformers_version": "4.0.0"}
+    (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | tokens))
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    for options in (
+        {"model": copy, "served_model_name": "other", "seed": 5, "hf_token": "secret"},
+        {"max_model_len": 200, "num_gpu_blocks_override": 100, "max_num_seqs": 3, "max_num_batched_tokens": 64},
+        {"enable_prefix_caching": True, "enable_lora": True, "ahead": True, "extra": {"role": "kv_consumer"}},
+    ):
+        assert start(**options).ask(PROMPT).cached == WHOLE, options
+
+
+def test_the_length_counts_under_longrope(start):
+    factors = {"short_factor": [1.0] * 16, "long_factor": [2.0] * 16, "original_max_position_embeddings": 220}
+    overrides = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, **factors}}
+    hits = [start(hf_overrides=overrides, max_model_len=each).ask(PROMPT).cached for each in (200, 256, 200)]
+    assert hits == [0, 0, WHOLE]
+
+
+def test_an_operator_can_see_what_keeps_two_engines_apart(start, sidecar, monkeypatch):
+    start(hf_token="hunter2").ask(PROMPT)
+    monkeypatch.setenv("PYTHONHASHSEED", "7")
+    assert start(hf_overrides={"rms_norm_eps": 0.5}).ask(PROMPT).cached == 0
+    with sidecar.connect(timeout=60) as client:
+        wait_until(lambda: len(client.entries(client.namespace(identity.FACTS_NAMESPACE))) == 2)
+        assert [name.split("/")[1] for name in namespaces(client)] == ["LlamaForCausalLM-2x128"] * 2
+        first, second = (identity.published(client, name) for name in namespaces(client))
+    assert list(identity.differences(first[0], second[0])) == [
+        "environment.PYTHONHASHSEED",
+        "vllm.model_config.hf_config.rms_norm_eps",
+    ]
+    assert "hunter2" not in str([first, second]) and " at 0x" not in str(first)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True},
+        {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True},
+        {
+            "quant_method": "compressed-tensors",
+            "format": "int-quantized",
+            "config_groups": {
+                "all": {"targets": ["Linear"], "weights": {"strategy": "channel"}, "input_activations": {"num_bits": 8}}
+            },
+        },
+    ],
+    ids=lambda settings: settings["quant_method"],
+)
+def test_the_settings_of_a_quantized_model_have_facts(settings):
+    kind = get_quantization_config(settings["quant_method"])
+    first, second = (identity.facts_of(kind.from_config(dict(settings)), "quant") for _ in range(2))
+    assert first == second and len(first) > 3
