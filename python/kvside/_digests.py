@@ -16,9 +16,10 @@ from .errors import InvalidError
 if TYPE_CHECKING:
     import torch
 
-# A tensor's bytes are cut into rows of 16-bit words, and each row is multiplied by a fixed random matrix. Every sum stays
-# below 2**(15 + 23 + 14), so it is exact in float64 in whatever order a device adds. Two rows that differ agree in all
-# columns with a probability of 2**-184, unless they were made to. Only the products leave the device, for SHA-256.
+# A tensor's bytes are cut into rows of 16-bit words, and each row is multiplied by a fixed random matrix. Every sum
+# stays below 2**(15 + 23 + 14), so it is exact in float64 in whatever order a device adds. Two rows that differ agree
+# in all columns with a probability of 2**-184, unless they were made to. Only the products leave the device, for
+# SHA-256.
 ROW_WORDS, COLUMNS, FACTOR_BITS = 1 << 14, 8, 23
 ROW_BYTES = 2 * ROW_WORDS
 # Rows in one product: 1 MiB of scratch space stays in a CPU's cache, and 64 MiB keeps a GPU busy between launches.
@@ -31,7 +32,7 @@ HASH_THREADS = 8
 
 
 def digest_tensors(tensors: Iterable[tuple[str, "torch.Tensor"]]) -> str:
-    """Covers the names, types, shapes and every bit of the values, in any order and on any device.
+    """Covers the names, types, shapes, transpositions and every bit of the values, in any order and on any device.
 
     It reads each tensor where it lies. It tells apart weights that differ by accident or by training, but is no defence
     against weights that were crafted to collide.
@@ -57,6 +58,10 @@ def _digest_values(tensor: "torch.Tensor") -> bytes:
         tensor = tensor.detach()
         if tensor.device.type not in ("cpu", "cuda"):  # Other devices may lack float64.
             tensor = tensor.cpu()
+        # In the order of its memory, since a GPU may have no room for a copy of a transposed tensor.
+        order = [] if tensor.is_contiguous() else sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        order = order if order != sorted(order) else []
+        tensor = tensor.permute(order) if order else tensor
         flat = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
         # A tensor of less than a row, such as a norm's, uses only as much of the matrix as it needs.
         row_bytes = min(ROW_BYTES, len(flat) + len(flat) % 2)
@@ -68,7 +73,7 @@ def _digest_values(tensor: "torch.Tensor") -> bytes:
                 piece = torch.cat([piece, piece.new_zeros(padding)])
             words = piece.view(torch.int16).view(len(product), -1)
             torch.mm(scratch[: len(product)].copy_(words), factors, out=product)
-        return hashlib.sha256(products.long().cpu().numpy().data).digest()
+        return hashlib.sha256(bytes(order) + products.long().cpu().numpy().tobytes()).digest()
 
 
 @cache

@@ -72,6 +72,20 @@ def test_a_setting_that_a_later_vllm_adds_counts(start, monkeypatch):
     assert [start().ask(PROMPT).cached for _ in range(2)] == [0, WHOLE]
 
 
+def test_the_order_of_quantized_layers_does_not_count(start, monkeypatch):
+    first = VllmConfig.__post_init__
+
+    def cached(*layers):
+        def quantized(config):
+            first(config)
+            config.quant_config = get_quantization_config("fp8")(ignored_layers=list(layers))
+
+        monkeypatch.setattr(VllmConfig, "__post_init__", quantized)
+        return start().ask(PROMPT).cached
+
+    assert [cached("a", "b"), cached("b", "a"), cached("a")] == [0, WHOLE, 0]
+
+
 def test_harmless_changes_keep_the_cache(start, model, tmp_path_factory, monkeypatch):
     start().ask(PROMPT)
     copy = Path(shutil.copytree(model, tmp_path_factory.mktemp("elsewhere") / "copy"))

@@ -174,6 +174,15 @@ def test_sleeps_pauses_and_resets_keep_the_cache(start, sidecar, model):
     assert engine.ask(PROMPT).cached == 0
 
 
+def test_cache_tensors_that_are_registered_again_keep_the_name(start, trained):
+    engine = start()
+    (worker,) = workers(engine)
+    worker.connector.register_kv_caches(worker.tensors)
+    assert [engine.ask(PROMPT).cached for _ in range(2)] == [0, WHOLE]
+    UPDATES["reload"](engine, trained)
+    assert [engine.ask(PROMPT).cached for _ in range(2)] == [0, WHOLE]
+
+
 def test_the_weights_are_read_only_when_they_are_in_doubt(start, monkeypatch):
     engine = start(enable_lora=True)
     monkeypatch.setattr("kvside.vllm.weights.digest_tensors", lambda _: pytest.fail("it read the weights"))

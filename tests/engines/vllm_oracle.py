@@ -110,7 +110,7 @@ class Worker:
             self.hooks = ActiveKVConnector(config, *((cache, tensors, None) if takes_more else (tensors,)))
         self.groups = [group.layer_names for group in cache.kv_cache_groups]
         self.pages = {name: tensor.numpy().view(np.uint32) for name, tensor in tensors.items()}
-        self.rank = rank
+        self.rank, self.tensors = rank, tensors
 
     def get_model(self):
         return self.model

@@ -100,10 +100,11 @@ def test_any_flipped_bit_or_swap_changes_a_tensors_digest(size):
         assert digest_tensors([("w", values.roll(shift))]) != first
 
 
-def test_a_digest_covers_names_shapes_and_types_and_not_strides_or_order():
+def test_a_digest_covers_names_shapes_and_types_and_not_their_order():
     a, b = torch.arange(6.0).view(2, 3), torch.tensor(1.0, dtype=torch.bfloat16)
     first = digest_tensors([("a", a), ("b", b)])
-    assert digest_tensors([("b", b), ("a", torch.nn.Parameter(a.T.contiguous().T))]) == first
+    assert digest_tensors([("b", b), ("a", torch.nn.Parameter(a.repeat(1, 2)[:, :3]))]) == first
+    assert digest_tensors([("a", a.view(3, 2).T), ("b", b)]) != first
     others = [("b", a), ("a", b)], [("a", a.view(3, 2)), ("b", b)], [("a", a.view(torch.int32)), ("b", b)], [("a", a)]
     assert first not in map(digest_tensors, others)
     with pytest.raises(kvside.InvalidError, match="meta"):

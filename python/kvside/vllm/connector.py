@@ -118,7 +118,10 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
         groups = [{name: kv_caches[name] for name in names} for names in self._layer_names]
+        earlier = self._half
         self._half = self._worker = Worker(self._vllm_config, self._kv_cache_config, groups, self._counts)
+        if isinstance(earlier, Worker):
+            self._worker.take_over(earlier)
 
     def get_handshake_metadata(self) -> Shard:
         return self._worker.shard

@@ -60,6 +60,10 @@ def _settings(config: VllmConfig) -> Facts:
     if model.hf_text_config is model.hf_config:
         ignored.add("vllm.model_config.hf_text_config")
     facts = facts_of(config, "vllm", ignored)
+    # Quantization lists its layers in the order of a set, which differs between processes.
+    for name, value in facts.items():
+        if name.startswith("vllm.quant_config.") and value.startswith("['"):
+            facts[name] = f"[{', '.join(sorted(value[1:-1].split(', ')))}]"
     # vLLM pads no text. Models of images may embed this token, and those that read the end token may read it too.
     if not model.multimodal_config and "vllm.model_config.hf_config.eos_token_id" not in facts:
         facts.pop("vllm.model_config.hf_config.pad_token_id", None)

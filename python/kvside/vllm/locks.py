@@ -48,6 +48,7 @@ class Locks:
 
     def _announce(self, client: Client) -> None:
         for identity in self._identities:
+            client.ping()  # `publish` would wait out a frozen sidecar for each shard, and tell nobody.
             identity.publish(client)
 
     def next_step(self) -> None:

@@ -51,9 +51,8 @@ class Watch:
         self._hidden = next((why for *_, why in answers if why), None)
         self._wires: list[Tripwire] = []
         self._slot_wires: list[Tripwire] = []
+        self._name = self._name_hidden(model_id) if self._hidden else self._name_live()
         self._lay_wires()
-        self.weights = self._name_hidden(model_id) if self._hidden else self._name_live()
-        """Names the weights of all ranks together, since each rank's KV depends on them all. None if nothing does."""
 
         self._executor.collective_rpc = self._rpc
         manager = core.scheduler.kv_cache_manager
@@ -63,8 +62,14 @@ class Watch:
             core.step, core.step_with_batch_queue = lambda: self._inside(step), lambda: self._inside(queued)
             self._arm()
 
+    @property
+    def weights(self) -> str | None:
+        """Names the weights of all ranks together, since each rank's KV depends on them all. None if nothing does."""
+        return None if self._is_in_doubt else self._name
+
     def close(self) -> None:
-        self._disarm()
+        for wire in self._wires + self._slot_wires:
+            wire.disarm()
         self._local, self._wires, self._slot_wires = [], [], []
 
     def ask(self, method: Callable[..., Any], *arguments: object) -> list[Any]:
@@ -76,14 +81,14 @@ class Watch:
         self._wants_sample = not self._hidden
 
     def settle(self) -> None:
-        """Brings `weights` up to date. It costs nothing unless there is a doubt."""
+        """Brings `weights` up to date. It costs nothing unless there is a doubt, which a sleep leaves open."""
         if not (self._is_in_doubt or self._wants_sample) or self._executor.is_sleeping:
             return
         if self._is_in_doubt or any(self.ask(Worker.seems_changed)):
             if not self._hidden:
-                self.weights = self._name_live()
+                self._name = self._name_live()
             elif self._is_written:
-                self.weights = self._name_private("they have changed")
+                self._name = self._name_private("they have changed")
             self._lay_wires()
         self._is_in_doubt = self._is_written = self._wants_sample = False
 
@@ -122,12 +127,9 @@ class Watch:
             self._is_written |= (options.get("kwargs") or {}).get("level") == 2  # That level drops the weights.
             return self._inside(call)
         self._is_written = True
-        if self._config.lora_config is None or method in UPDATE_CALLS or self._are_weights_asleep():
+        if self._config.lora_config is None or method in UPDATE_CALLS or "weights" in self._executor.sleeping_tags:
             return self._inside(call)
         return self._inside(lambda: self._checking_slots(call))
-
-    def _are_weights_asleep(self) -> bool:
-        return "weights" in self._executor.sleeping_tags
 
     def _checking_slots(self, call: Callable[[], Any]) -> Any:
         before = self.ask(Worker.name_slots)
@@ -157,7 +159,7 @@ class Watch:
 
     def _lay_wires(self) -> None:
         self._disarm()
-        self._wires = [each.weights.tripwire() for each in self._local]
+        self._wires = [each.weights.tripwire() for each in self._local if self._name]
         self._slot_wires = [each.adapters.tripwire() for each in self._local if each.adapters]
 
     def _arm(self) -> None:

@@ -72,6 +72,12 @@ class Worker:
     def close(self) -> None:
         self._session.close()
 
+    def take_over(self, earlier: "Worker") -> None:
+        """vLLM has registered new cache tensors, and the scheduler knows nothing of it."""
+        if hasattr(earlier, "weights"):
+            self.weights, self.adapters = earlier.weights, earlier.adapters
+            self._open(earlier._namespace)
+
     # The scheduler calls these, between steps.
 
     def begin(self, host: Any) -> None:
@@ -95,9 +101,12 @@ class Worker:
             self.adapters.forget()
 
     def rename(self, namespaces: tuple[str, ...]) -> None:
+        self._open(namespaces[self.shard.index] if namespaces else None)
+
+    def _open(self, namespace: str | None) -> None:
         """It waits for the sidecar, or the first prompts of the new weights would not be saved."""
-        self._namespace = namespaces[self.shard.index] if namespaces else None
-        if self._namespace:
+        self._namespace = namespace
+        if namespace:
             log.info("kvside: worker %d uses the namespace %s", self._rank, self._namespace)
             if self._session.up:
                 wait([self._session.ask(self._attach)])
