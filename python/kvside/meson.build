@@ -21,7 +21,7 @@ package_files = [
   'sidecar.py',
   'subscription.py',
   'transfers.py',
-  'transformers.py',
+  'transformers',
   'vllm',
 ]
 
