@@ -5,20 +5,26 @@ a whole batch between scattered buffers and the arena, and checks every checksum
 """
 
 import hashlib
+import inspect
 import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from ._tensors import Data
 from .client import Client, Namespace, connect
-from .errors import CorruptError, DeadlineError, Error, InvalidError, LayoutMismatchError, NoRoomError, Status
+from .errors import DeadlineError, Error, InvalidError, LayoutMismatchError, NoRoomError, Status
 from .holds import Lease
+from .identity import Identity
 
 log = logging.getLogger("kvside")
 KEYS_MAX = 65536
+# It has a mark for each namespace that an engine has cleared on this node. Peers keep their copies, since no peer may
+# empty another, so no plug-in on this node asks them for a marked namespace.
+CLEARED_NAMESPACE = "kvside/cleared"
+CLEARED_SHARE = 256  # The marks take at most this fraction of the arena, and are the last to be evicted.
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Options:
     def parse(cls, given: object) -> Self:
         if not isinstance(given, Mapping):
             raise InvalidError(f"kvside's options must be a mapping, not {given!r}")
-        defaults = {field.name: field.default for field in fields(cls)}
+        defaults = {each.name: each.default for each in fields(cls)}
         for name, value in given.items():
             if name not in defaults:
                 raise InvalidError(f"kvside has no option {name!r}; it has {', '.join(defaults)}")
@@ -56,9 +62,7 @@ class Store:
 
     def __init__(self, host: str, options: object) -> None:
         self.host, self.options = host, Options.parse(options)
-        self.asks_peers = True
         self._client: Client | None = None
-        self._spaces: dict[str, Namespace] = {}
         self._is_down = threading.Lock()
         self._is_closed = threading.Event()
         try:
@@ -70,11 +74,18 @@ class Store:
     def is_up(self) -> bool:
         return not self._is_down.locked() and not self._is_closed.is_set()
 
-    def shelf(self, model: str | None, form: object, pieces: int) -> "Shelf":
-        """`form` is all else that the bytes depend on. Its repr must be the same in every process."""
-        name = (self.options.model_id or model or "").encode()
-        digest = hashlib.sha256(repr((name, form, pieces)).encode()).hexdigest()
-        return Shelf(self, f"{self.host}/{name[-200:].decode(errors='ignore')}/{digest[:32]}", pieces)
+    def clear(self, name: str) -> None:
+        """Empties a namespace on this node for good. It raises, since whoever clears a cache relies on that."""
+        try:
+            client = self._up_client()
+        except _DownError:
+            raise DeadlineError("the sidecar is down, so the cache was not cleared") from None
+        space, cleared = client.namespace(name), client.namespace(CLEARED_NAMESPACE)
+        if client.flush(space):
+            client.set_quota(cleared, client.report()["bytes_capacity"] // CLEARED_SHARE)
+            client.set_priority(cleared, "high")
+            client.put(cleared, [_mark(name)], [name.encode()], chained=False)
+            client.flush(space)  # What another engine pulled before it saw the mark.
 
     def close(self) -> None:
         self._is_closed.set()
@@ -82,12 +93,10 @@ class Store:
             if self._client:
                 self._client.close()
 
-    def _open(self, name: str) -> tuple[Client, Namespace]:
+    def _up_client(self) -> Client:
         if not self.is_up or not self._client:
             raise _DownError
-        if name not in self._spaces:
-            self._spaces[name] = self._client.namespace(name)
-        return self._client, self._spaces[name]
+        return self._client
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:
@@ -131,15 +140,20 @@ class Shelf:
     """A namespace whose items all have the same number of pieces. Buffers are listed item after item."""
 
     store: Store
-    name: str
+    identity: Identity
     pieces: int
+    _spaces: list[Namespace] = field(default_factory=list, init=False)
+
+    @property
+    def name(self) -> str:
+        return self.identity.namespace
 
     def put(
         self, items: Sequence[str], buffers: Sequence[Data], parent: str | None = None, chained: bool = True
     ) -> list[bool]:
         statuses: Sequence[Status] = ()
         with self.store._forgiving():
-            client, space = self.store._open(self.name)
+            client, space, _ = self._open()
             before = self._keys([parent])[-1] if parent and chained else b""
             try:
                 statuses = client.put(space, self._keys(items), buffers, parent=before, chained=chained)
@@ -150,37 +164,28 @@ class Shelf:
     def lock(self, items: Sequence[str], *, each: bool = False, peek: bool = False) -> "Found":
         """Waits for what peers have. Items past the limit of one call are misses."""
         with self.store._forgiving():
-            client, space = self.store._open(self.name)
+            client, space, cleared = self._open()
             keys = self._keys(items[: KEYS_MAX // self.pieces])
-            local, timeout = not self.store.asks_peers, self.store.options.peer_timeout
+            local, timeout = client.lookup(cleared, [_mark(self.name)]) == 1, self.store.options.peer_timeout
             lease = client.lock(space, keys, each=each, local=local, peek=peek, timeout=timeout)
             lease.wait()
             sizes = [found and found.size for found in lease.objects()]
-            return Found(self, items, self._whole(items, [size is not None for size in sizes]), lease, sizes)
-        return Found(self, items, [False] * len(items))
+            return Found(self, self._whole(items, [size is not None for size in sizes]), lease, sizes)
+        return Found(self, [False] * len(items))
 
     def find_here(self, items: Sequence[str]) -> list[bool]:
         with self.store._forgiving():
-            client, space = self.store._open(self.name)
+            client, space, _ = self._open()
             return self._whole(items, client.find(space, self._keys(items[: KEYS_MAX // self.pieces])))
         return [False] * len(items)
 
-    def remove(self, items: Sequence[str]) -> int:
-        with self.store._forgiving():
-            client, space = self.store._open(self.name)
-            return client.remove(space, self._keys(items)) // self.pieces
-        return 0
-
-    def flush(self) -> int:
-        """Unlike the other calls it raises, since whoever clears a cache relies on that."""
-        try:
-            client, space = self.store._open(self.name)
-        except _DownError:
-            raise DeadlineError("the sidecar is down, so the cache was not cleared") from None
-        if self.store.asks_peers:  # They keep their copies, which the next lock would bring back.
-            log.warning("kvside: the cache is cleared, so this engine pulls nothing from peers until it restarts")
-            self.store.asks_peers = False
-        return client.flush(space) // self.pieces
+    def _open(self) -> tuple[Client, Namespace, Namespace]:
+        client = self.store._up_client()
+        if not self._spaces:
+            self._spaces[:] = client.namespace(self.name), client.namespace(CLEARED_NAMESPACE)
+            self.identity.publish(client)
+        space, cleared = self._spaces
+        return client, space, cleared
 
     def _keys(self, items: Sequence[str]) -> list[bytes]:
         suffixes = [piece.to_bytes(4, "big") for piece in range(self.pieces)]
@@ -197,34 +202,37 @@ class Found:
     """The outcome of a lock. The items that hit stay in the arena for as long as this lives."""
 
     shelf: Shelf
-    items: Sequence[str]
     hits: list[bool]
     lease: Lease | None = None
     sizes: Sequence[int | None] = ()
 
-    def heads(self) -> list[bytearray]:
-        """A copy of the first piece of each leading hit."""
-        firsts = range(0, leading(self.hits) * self.shelf.pieces, self.shelf.pieces)
-        heads = [bytearray(self.sizes[first] or 0) for first in firsts]
-        return heads if all(self._fill([head], first) for head, first in zip(heads, firsts, strict=True)) else []
-
     def read(self, buffers: Sequence[Any]) -> list[bool]:
         """Fills the buffers of the hits, and says which items are good. The other buffers may be overwritten."""
-        return self.hits if self._fill(buffers, 0) else [False] * len(self.hits)
-
-    def _fill(self, buffers: Sequence[Any], first: int) -> bool:
         with self.shelf.store._forgiving():
-            for size, buffer in zip(self.sizes[first : first + len(buffers)], buffers, strict=False):
+            for size, buffer in zip(self.sizes, buffers, strict=False):
                 if size not in (None, wanted := memoryview(buffer).nbytes):
                     raise LayoutMismatchError(f"an object in {self.shelf.name} has {size} bytes, not {wanted}")
-            try:
-                if self.lease:
-                    self.lease.read(buffers, first)
-                    return True
-            except CorruptError:
-                self.shelf.remove(self.items)
-                raise
-        return False
+            if self.lease:
+                self.lease.read(buffers)
+                return self.hits
+        return [False] * len(self.hits)
+
+
+def _mark(namespace: str) -> bytes:
+    return hashlib.sha256(namespace.encode()).digest()
+
+
+def held_by_caller(kind: type) -> Any:
+    """The nearest object of this class that a caller has in a variable, or None.
+
+    Neither host hands a plug-in what the KV depends on, but each makes the plug-in in a call that has it at hand.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        for value in list(frame.f_locals.values()):
+            if issubclass(type(value), kind):
+                return value
+    return None
 
 
 def leading(hits: Sequence[bool]) -> int:

@@ -1,27 +1,39 @@
-"""Plug-ins for LMCache: one for its in-process mode, and one for its server. docs/plugins.md has the recipes."""
+"""An L2 tier for LMCache's server. docs/plugins.md has the recipe."""
 
-import asyncio
 import itertools
-import json
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 from lmcache.lmcache_native import Bitmap
-from lmcache.utils import CacheEngineKey
+from lmcache.v1.distributed import api
 from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
 from lmcache.v1.distributed.internal_api import L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
-from lmcache.v1.memory_management import MemoryFormat, MemoryObj
+from lmcache.v1.memory_management import MemoryObj
+from lmcache.v1.multiprocess.config import MPServerConfig
 from lmcache.v1.platform import create_event_notifier
-from lmcache.v1.storage_backend.abstract_backend import StoragePluginInterface
 
-from ._shelves import Found, Shelf, Store, leading, log
+from ._shelves import Found, Options, Shelf, Store, held_by_caller, log
 from .errors import InvalidError
+from .identity import Facts, Identity, digest_files, facts_of, weight_files
+
+_HARMLESS_IN_SERVER = """
+    transport host port max_workers max_gpu_workers max_cpu_workers grpc_server_workers grpc_server_mode api_key_files
+    isolated_ipc p2p_config shm_name script_allowed_imports run_script_api_enabled instance_id kv_event_log_size
+    worker_reap_timeout_seconds worker_registration_grace_seconds session_ttl_seconds
+"""
+HARMLESS = frozenset(
+    {"ObjectKey.extra_attributes", *(f"MPServerConfig.{each}" for each in _HARMLESS_IN_SERVER.split())}
+)
+"""What leaves a chunk's bytes as they are: how the server is reached, its threads and its timers, and the notes on a
+key that LMCache does not compare either."""
 
 _PIN_SECONDS = 300  # LMCache loses track of some pins, and gives up its own after as long.
 
@@ -53,137 +65,40 @@ class _Pins:
             return True
 
 
-class KvsideBackend(StoragePluginInterface):
-    """For `storage_plugins`. A chunk is two objects: what LMCache needs to allocate it, and its bytes."""
+class _Model:
+    """The shelf of one name that engines give. Weight files that the server sees under that name count too."""
 
-    def __init__(self, **given: Any) -> None:
-        super().__init__(**given)
-        if self.config.use_layerwise or self.config.enable_blending:
-            raise InvalidError(
-                "kvside does not support use_layerwise or enable_blending: if a layer failed to load, LMCache would "
-                "not notice, and the model would run on wrong bytes"
-            )
-        self._store = Store("lmcache", self.config.extra_config.get("kvside", {}))
-        form = (tuple(self.metadata.kv_shape), self.metadata.use_mla)
-        self._shelf = self._store.shelf(self.metadata.model_name, form, 2)
-        self._pins = _Pins()
-        self._writer = ThreadPoolExecutor(1, "kvside-put")
-        self._writing: set[CacheEngineKey] = set()
+    def __init__(self, store: Store, name: str, facts: Facts) -> None:
+        self._name, self._files = name, _versions(name)
+        self._shelf: Shelf | None = None
+        self._has_changed, self._is_named = False, threading.Event()
+        self._deadline = time.monotonic() + store.options.timeout
+        threading.Thread(target=self._read, args=(store, facts), name="kvside-weights", daemon=True).start()
 
-    def __str__(self) -> str:
-        return type(self).__name__
+    def shelf(self) -> Shelf | None:
+        """None while the files are being read, and from when they change: LMCache's own tier then mixes two models."""
+        if not self._has_changed and _versions(self._name) != self._files:
+            self._has_changed = True
+            log.error("kvside: the weights of %s have changed, so it misses until this server restarts", self._name)
+        self._is_named.wait(max(0, self._deadline - time.monotonic()))
+        return None if self._has_changed else self._shelf
 
-    def contains(self, key: CacheEngineKey, pin: bool = False) -> bool:
-        return self.batched_contains([key], pin) == 1
-
-    def batched_contains(self, keys: list[CacheEngineKey], pin: bool = False) -> int:
-        """It pulls what peers have, so the read that follows is local."""
-        found = self._shelf.lock(_names(keys))
-        if pin:
-            self._pins.add(keys, found)
-        return leading(found.hits)
-
-    async def batched_async_contains(self, lookup_id: str, keys: list[CacheEngineKey], pin: bool = False) -> int:
-        """LMCache reads at once, and never unpins these keys."""
-        return await asyncio.to_thread(self.batched_contains, keys)
-
-    def pin(self, key: CacheEngineKey) -> bool:
-        return self.contains(key, pin=True)
-
-    def unpin(self, key: CacheEngineKey) -> bool:
-        return self._pins.drop(key)
-
-    def get_blocking(self, key: CacheEngineKey) -> MemoryObj | None:
-        return self.batched_get_blocking([key])[0]
-
-    def batched_get_blocking(self, keys: list[CacheEngineKey]) -> list[MemoryObj | None]:
-        chunks = self._get(keys)
-        return [*chunks, *[None] * (len(keys) - len(chunks))]
-
-    async def batched_get_non_blocking(
-        self, lookup_id: str, keys: list[CacheEngineKey], transfer_spec: object = None
-    ) -> list[MemoryObj]:
-        return await asyncio.to_thread(self._get, keys)
-
-    def exists_in_put_tasks(self, key: CacheEngineKey) -> bool:
-        return key in self._writing
-
-    def batched_submit_put_task(
-        self,
-        keys: Sequence[CacheEngineKey],
-        objs: list[MemoryObj],
-        transfer_spec: object = None,
-        on_complete_callback: Callable[[CacheEngineKey], None] | None = None,
-    ) -> list[Future[None]]:
-        keys, chunks = list(keys), list(objs)
-        buffers = [each for chunk in chunks for each in (_describe(chunk), chunk.byte_array)]
-
-        def put() -> None:
-            try:
-                stored = self._shelf.put(_names(keys), buffers)
-            finally:
-                _release(chunks)
-                self._writing.difference_update(keys)
-            if on_complete_callback:
-                for key in itertools.compress(keys, stored):
-                    on_complete_callback(key)
-
-        for chunk in chunks:
-            chunk.ref_count_up()
-        self._writing.update(keys)
-        return [self._writer.submit(put)] * len(keys)
-
-    def remove(self, key: CacheEngineKey, force: bool = True) -> bool:
-        return self._shelf.remove(_names([key])) == 1
-
-    def clear(self) -> int:
-        """Gives the number of tokens, counting each chunk as whole."""
-        return int(self._shelf.flush() * self.config.chunk_size)
-
-    def get_allocator_backend(self) -> Any:
-        return self.local_cpu_backend
-
-    def close(self) -> None:
-        self._writer.shutdown()
-        self._store.close()
-
-    def _get(self, keys: list[CacheEngineKey]) -> list[MemoryObj]:
-        """The longest prefix that is stored, and that LMCache has room for."""
-        found = self._shelf.lock(_names(keys), peek=True)
-        chunks: list[MemoryObj] = []
-        buffers: list[Any] = []
-        for description in found.heads():
-            if (chunk := self._allocate(description)) is None:
-                break
-            chunks.append(chunk)
-            buffers += description, chunk.byte_array
-        good = leading(found.read(buffers))
-        _release(chunks[good:])
-        return chunks[:good]
-
-    def _allocate(self, description: bytearray) -> MemoryObj | None:
-        shapes, dtypes, fmt = json.loads(description)
-        shapes, dtypes = [torch.Size(each) for each in shapes], [getattr(torch, each) for each in dtypes]
-        return self.local_cpu_backend.allocate(shapes, dtypes, MemoryFormat[fmt], busy_loop=False)
+    def _read(self, store: Store, facts: Facts) -> None:
+        try:
+            # A name that leads to no files is all that tells this model from another of the same server.
+            weights = digest_files(list(self._files)) if self._files else f"not seen under {self._name}"
+            title = (store.options.model_id or "").encode()[-200:].decode(errors="ignore")
+            identity = Identity(store.host, title, facts | {"weights": weights}, notes={"model": self._name})
+            self._shelf = Shelf(store, identity, 1)
+        except OSError as error:
+            log.error("kvside: %s misses until this server restarts: %s", self._name, error)
+        finally:
+            self._is_named.set()
 
 
-def _names(keys: Sequence[CacheEngineKey]) -> list[str]:
-    return [key.to_string() for key in keys]
-
-
-def _form(shapes: Iterable[torch.Size], dtypes: Iterable[torch.dtype]) -> tuple[list[list[int]], list[str]]:
-    return [list(each) for each in shapes], [str(each).removeprefix("torch.") for each in dtypes]
-
-
-def _describe(chunk: MemoryObj) -> bytes:
-    about = chunk.metadata
-    form = _form(about.shapes or [about.shape], about.dtypes or [about.dtype])
-    return json.dumps([*form, about.fmt.name]).encode()
-
-
-def _release(chunks: Iterable[MemoryObj]) -> None:
-    for chunk in chunks:
-        chunk.ref_count_down()
+def _versions(model: str) -> dict[Path, object]:
+    stats = {each: each.stat() for each in weight_files(model)}
+    return {each: (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for each, stat in stats.items()}
 
 
 class _Tasks:
@@ -220,11 +135,25 @@ class KvsideL2Adapter(L2AdapterInterface):
 
     def __init__(self, options: dict[str, Any], **_: object) -> None:
         super().__init__()
+        if not (model_id := Options.parse(options).model_id):
+            raise InvalidError(
+                'kvside needs a "model_id" in adapter_params. An engine tells LMCache\'s server only the name of its '
+                "model, and not its weights, their version, its overrides or its adapters. Give servers the same "
+                "model_id only if their engines agree in all of those"
+            )
+        settings = {"version": version("lmcache"), "model_id": model_id, "server": held_by_caller(MPServerConfig)}
+        self._facts = facts_of(settings, "lmcache", HARMLESS)
+        self._models: dict[str, _Model] = {}
+        self._models_lock = threading.Lock()
         self._store = Store("lmcache-server", options)
         self._pins = _Pins()
         # Lookups wait for peers, so one that is slow must not hold up the rest.
         self._stores, self._lookups = _Tasks("kvside-store", 1), _Tasks("kvside-lookup", 8)
         self._loads = _Tasks("kvside-load", 2)
+
+    def get_memory_tags(self) -> Any:
+        """Chunks may come from peers."""
+        return api.MemoryTags(api.MemorySegment.STORAGE, api.MemoryResidency.REMOTE)
 
     def get_store_event_fd(self) -> int:
         return int(self._stores.notifier.fileno())
@@ -237,7 +166,9 @@ class KvsideL2Adapter(L2AdapterInterface):
 
     def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         def store() -> L2StoreResult:
-            stored = self._shelf(keys).put(_object_names(keys, objects), [each.byte_array for each in objects])
+            if not (shelf := self._shelf(keys)):
+                return L2StoreResult(False, 0)
+            stored = shelf.put(_object_names(keys, objects), [each.byte_array for each in objects])
             return L2StoreResult(all(stored), sum(each.get_size() for each in objects))
 
         return self._stores.submit(store, L2StoreResult(False, 0))
@@ -249,9 +180,11 @@ class KvsideL2Adapter(L2AdapterInterface):
         self, keys: list[ObjectKey], group_layout_descs: dict[int, MemoryLayoutDesc]
     ) -> int:
         def lookup() -> Bitmap:
+            if not (shelf := self._shelf(keys)):
+                return Bitmap(len(keys))
             layouts = [group_layout_descs[key.object_group_id] for key in keys]
             names = [_object_name(key, each.shapes, each.dtypes) for key, each in zip(keys, layouts, strict=True)]
-            found = self._shelf(keys).lock(names, each=True)
+            found = shelf.lock(names, each=True)
             self._pins.add(keys, found)
             return _bitmap(found.hits)
 
@@ -266,7 +199,9 @@ class KvsideL2Adapter(L2AdapterInterface):
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         def load() -> Bitmap:
-            found = self._shelf(keys).lock(_object_names(keys, objects), each=True, peek=True)
+            if not (shelf := self._shelf(keys)):
+                return Bitmap(len(keys))
+            found = shelf.lock(_object_names(keys, objects), each=True, peek=True)
             return _bitmap(found.read([each.byte_array for each in objects]))
 
         return self._loads.submit(load, Bitmap(len(keys)))
@@ -282,15 +217,20 @@ class KvsideL2Adapter(L2AdapterInterface):
             tasks.close()
         self._store.close()
 
-    def _shelf(self, keys: list[ObjectKey]) -> Shelf:
-        """The keys of a task are of one model. Their names say which, so others would only miss."""
-        return self._store.shelf(keys[0].model_name if keys else None, None, 1)
+    def _shelf(self, keys: list[ObjectKey]) -> Shelf | None:
+        """None, for a miss, unless all keys are of one model whose weights have a name."""
+        if len(names := {key.model_name for key in keys}) != 1:
+            return None
+        with self._models_lock:
+            if (name := names.pop()) not in self._models:
+                self._models[name] = _Model(self._store, name, self._facts)
+        return self._models[name].shelf()
 
 
 def _object_name(key: ObjectKey, shapes: list[torch.Size], dtypes: list[torch.dtype]) -> str:
-    return repr(
-        (key.chunk_hash, key.model_name, key.kv_rank, key.object_group_id, key.cache_salt, _form(shapes, dtypes))
-    )
+    """The namespace stands for the model, so the same weights share their chunks under any path."""
+    facts = facts_of(key, "key", {*HARMLESS, "ObjectKey.model_name", "ObjectKeyIdentity.model_name"})
+    return repr((facts, [list(each) for each in shapes], dtypes))
 
 
 def _object_names(keys: list[ObjectKey], chunks: list[MemoryObj]) -> list[str]:

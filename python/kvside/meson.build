@@ -17,7 +17,7 @@ package_files = [
   'lmcache.py',
   'programs.py',
   'py.typed',
-  'sglang.py',
+  'sglang',
   'sidecar.py',
   'subscription.py',
   'transfers.py',

@@ -19,6 +19,14 @@ def stat(sidecar, name):
         return client.report()[name]
 
 
+def objects(sidecar, prefix):
+    """Counts those in the namespaces whose names begin so."""
+    with sidecar.connect(timeout=60) as client:
+        return sum(
+            each["objects"] for each in client.report("namespaces")["namespaces"] if each["name"].startswith(prefix)
+        )
+
+
 @pytest.fixture
 def sidecar():
     with kvside.Sidecar("32MiB", listen="127.0.0.1:0") as sidecar:

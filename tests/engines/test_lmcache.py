@@ -1,4 +1,4 @@
-"""Both plug-ins, under LMCache's own cache engine and server, configured as docs/plugins.md says."""
+"""The L2 adapter, by itself and under LMCache's own server, configured as docs/plugins.md says."""
 
 import json
 import mmap
@@ -9,86 +9,83 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-import yaml
-from conftest import stat, wait_until
-from recipes import command, recipe
+from conftest import objects, stat, wait_until
+from recipes import command
 
-os.environ.update(LMCACHE_TRACK_USAGE="false", DO_NOT_TRACK="1")
+os.environ.update(LMCACHE_TRACK_USAGE="false", DO_NOT_TRACK="1", HF_HUB_OFFLINE="1")
 
-from lmcache.v1.cache_engine import LMCacheEngine
-from lmcache.v1.config import LMCacheEngineConfig
-from lmcache.v1.gpu_connector.mock_gpu_connector import MockGPUConnector
-from lmcache.v1.memory_management import MemoryFormat
-from lmcache.v1.metadata import LMCacheMetadata
+from lmcache.v1.distributed import api
+from lmcache.v1.multiprocess.config import MPServerConfig
 from lmcache.v1.multiprocess.custom_types import IPCCacheServerKey, RegisterEngineDrivenContextPayload
 from lmcache.v1.multiprocess.transport.factory import RequestClientFactory
-from lmcache.v1.token_database import ChunkedTokenDatabase
 
 import kvside.lmcache
+from kvside import identity
 
-CHUNK, LAYERS, WIDTH, TOKENS, WAIT = 16, 3, 32, 100, 240
-PROMPT = list(range(TOKENS))
-
-
-class Memory(MockGPUConnector):
-    """The KV cache of one prompt, where a serving engine would have a GPU's."""
-
-    def __init__(self, shape, dtype):
-        super().__init__(shape)
-        self.kv = torch.randn(2, LAYERS, TOKENS, WIDTH, dtype=dtype)
-
-    def batched_from_gpu(self, chunks, starts, ends, **_):
-        for chunk, start, end in zip(chunks, starts, ends, strict=True):
-            chunk.tensor.copy_(self.kv[:, :, start:end])
-
-    def batched_to_gpu(self, chunks, starts, ends, **_):
-        for chunk, start, end in zip(chunks, starts, ends, strict=True):
-            assert chunk.metadata.fmt == MemoryFormat.KV_2LTD
-            self.kv[:, :, start:end] = chunk.tensor
+CHUNK, LAYERS, WIDTH, WAIT = 16, 3, 32, 240
+PROMPT = list(range(100))
+LAYOUT = api.MemoryLayoutDesc([torch.Size([64])], [torch.uint8])
 
 
-class Scheduler(dict):
-    """Hears how many tokens each asynchronous lookup has loaded."""
+class Tier:
+    """The adapter, driven as the server's controllers drive it."""
 
-    send_response_to_scheduler = dict.__setitem__
+    def __init__(self, sidecar, config, **own):
+        options = {"dir": str(sidecar.dir), "timeout": 60, "peer_timeout": 60, "model_id": "tuned"} | own
+        self.adapter = kvside.lmcache.KvsideL2Adapter(options)
+
+    def write(self, model="some/model", **more):
+        """Gives the chunk's bytes, or None if the store failed."""
+        data, done = os.urandom(64), {}
+        task = self.adapter.submit_store_task([self.key(model, **more)], [self._chunk(data)])
+        wait_until(lambda: done.update(self.adapter.pop_completed_store_tasks()) or done)
+        return data if done[task].is_successful() else None
+
+    def lock(self, model="some/model", **more):
+        task = self.adapter.submit_lookup_and_lock_task([self.key(model, **more)], {0: LAYOUT})
+        return self._is_hit(self.adapter.query_lookup_and_lock_result, task)
+
+    def read(self, model="some/model", **more):
+        if not self.lock(model, **more):
+            return None
+        data, keys = bytearray(64), [self.key(model, **more)]
+        is_good = self._is_hit(self.adapter.query_load_result, self.adapter.submit_load_task(keys, [self._chunk(data)]))
+        self.adapter.submit_unlock(keys)
+        return bytes(data) if is_good else None
+
+    def key(self, model="some/model", **more):
+        return api.ObjectKey(**{"chunk_hash": b"first", "model_name": str(model), "kv_rank": 0} | more)
+
+    def _chunk(self, data):
+        shapes, dtypes = (lambda: LAYOUT.shapes), (lambda: LAYOUT.dtypes)
+        return SimpleNamespace(byte_array=data, get_size=data.__len__, get_shapes=shapes, get_dtypes=dtypes)
+
+    def _is_hit(self, query, task):
+        answers = []
+        wait_until(lambda: answers.append(query(task)) or answers[-1] is not None)
+        return answers[-1].test(0)
 
 
 @pytest.fixture
-def start(tmp_path):
-    with ExitStack() as engines:
+def start():
+    with ExitStack() as tiers:
 
-        def start(sidecar, dtype=torch.float16, rank=0, more=(), **own):
-            settings = yaml.safe_load(recipe("KvsideBackend")) | dict(more)
-            settings |= {"chunk_size": CHUNK, "max_local_cpu_size": 0.01, "save_unfull_chunk": True}
-            settings["extra_config"]["kvside"] |= {"dir": str(sidecar.dir), "timeout": 60, "peer_timeout": 60, **own}
-            (tmp_path / "lmcache.yaml").write_text(yaml.safe_dump(settings))
-            config = LMCacheEngineConfig.from_file(tmp_path / "lmcache.yaml")
-            shape = (LAYERS, 2, CHUNK, 2, WIDTH // 2)
-            metadata = LMCacheMetadata("some/model", 2, 2, rank, rank, dtype, shape, chunk_size=CHUNK)
-            database = ChunkedTokenDatabase(config, metadata)
-            engine = LMCacheEngine(config, metadata, database, Memory(shape, dtype), None, None)
-            engine.post_init(async_lookup_server=Scheduler())
-            engines.callback(engine.close)
-            return engine
+        def start(sidecar, settings=(), **own):
+            tier = Tier(sidecar, MPServerConfig(**dict(settings)), **own)
+            tiers.callback(tier.adapter.close)
+            return tier
 
         yield start
 
 
-def plug_in(engine):
-    return engine.storage_manager.storage_backends["kvside"]
-
-
-def keys_of(engine):
-    return [key for _, _, key in engine.token_database.process_tokens(PROMPT)]
-
-
-def store(engine):
-    engine.store(PROMPT)
-    wait_until(lambda: not any(map(plug_in(engine).exists_in_put_tasks, keys_of(engine))))
-    return engine.gpu_connector.kv
+def checkpoint(folder, weights):
+    folder.mkdir(exist_ok=True)
+    (folder / "model.safetensors").write_text(weights)
+    return folder
 
 
 def evict_all(sidecar):
@@ -96,83 +93,72 @@ def evict_all(sidecar):
         client.reserve(client.namespace("other"), ["all"], [client.report()["bytes_capacity"]]).abort()
 
 
-def holds_no_chunk(engine):
-    return engine.storage_manager.allocator_backend.memory_allocator.pin_allocator.num_active_allocations == 0
+def test_it_refuses_to_start_without_a_model_id(sidecar):
+    with pytest.raises(kvside.InvalidError, match='needs a "model_id" .* only the name of its model'):
+        kvside.lmcache.KvsideL2Adapter({"dir": str(sidecar.dir)})
 
 
-def test_another_engine_and_another_node_retrieve_the_prompt(sidecar, neighbour, start):
-    writer = start(sidecar)
-    written = store(writer)
-    for node in sidecar, neighbour:
-        reader = start(node)
-        assert reader.lookup([*PROMPT[:40], *PROMPT]) == 2 * CHUNK
-        assert reader.retrieve(PROMPT).all()
-        assert torch.equal(reader.gpu_connector.kv, written)
-        assert holds_no_chunk(reader) and holds_no_chunk(writer)
-    for other in {"dtype": torch.bfloat16}, {"rank": 1}, {"model_id": "retrained"}:
-        assert start(sidecar, **other).lookup(PROMPT) == 0, other
-    for engine in reader, writer:  # The reader's peer still has the chunks.
-        assert engine.clear() >= TOKENS and engine.lookup(PROMPT) == 0
+def test_other_ids_models_keys_and_settings_miss_and_harmless_ones_hit(sidecar, start):
+    tier = start(sidecar)
+    written = tier.write()
+    assert written and start(sidecar, {"port": 1, "max_workers": 3}).read() == written
+    assert start(sidecar, model_id="retrained").read() is None
+    assert start(sidecar, {"engine_type": "blend"}).read() is None
+    for other in {"model": "other/model"}, {"kv_rank": 1}, {"cache_salt": "tenant"}, {"chunk_hash": b"second"}:
+        assert tier.read(**other) is None, other
 
 
-def test_pinned_chunks_outlast_eviction_until_the_last_unpin_or_their_time(sidecar, start, monkeypatch):
-    engine = start(sidecar)
-    store(engine)
-    for request in "first", "second":
-        assert engine.lookup(PROMPT, lookup_id=request, pin=True) == TOKENS
-    engine.lookup_unpin("first")
+def test_weights_that_the_server_can_see_count_by_their_contents(sidecar, start, tmp_path):
+    first, copy = checkpoint(tmp_path / "first", "weights"), checkpoint(tmp_path / "copy", "weights")
+    tier = start(sidecar)
+    written = tier.write(first)
+    (copy / "training_args.bin").write_text("stray")
+    assert written and tier.read(copy) == written
+
+    checkpoint(first, "trained weights")
+    assert tier.read(first) is None and tier.write(first, chunk_hash=b"second") is None
+    restarted = start(sidecar)
+    assert restarted.read(first) is None and restarted.write(first) == restarted.read(first) != written
+
+
+def test_each_field_of_a_key_and_of_the_server_is_classified():
+    in_key = "identity chunk_hash model_name kv_rank object_group_id cache_salt"
+    in_server = """
+        chunk_size hash_algorithm engine_type separate_object_groups enable_segmented_prefix enable_dedup_content
+        enable_blend_reorder supported_transfer_mode runtime_plugin_config kv_load_policy null_block_id server_modules
+        enable
+    """
+    fields = {"ObjectKey": in_key, "ObjectKeyIdentity": in_key, "MemoryLayoutDesc": "shapes dtypes"}
+    counted = [
+        f"{kind}.{each}" for kind, names in (fields | {"MPServerConfig": in_server}).items() for each in names.split()
+    ]
+    classes = [MPServerConfig, *(getattr(api, each) for each in fields if hasattr(api, each))]
+    assert identity.unclassified(classes, kvside.lmcache.HARMLESS, counted) == []
+
+
+def test_locked_chunks_outlast_eviction_until_the_last_unlock_or_their_time(sidecar, start, monkeypatch):
+    tier = start(sidecar)
+    assert tier.write() and tier.lock() and tier.lock()
+    tier.adapter.submit_unlock([tier.key()])
     with pytest.raises(kvside.NoRoomError):
         evict_all(sidecar)
-    assert engine.lookup(PROMPT) == TOKENS
-    engine.lookup_unpin("second")
+    tier.adapter.submit_unlock([tier.key()])
     wait_until(lambda: stat(sidecar, "leases") == 0)
     evict_all(sidecar)
-    assert engine.lookup(PROMPT) == 0
+    assert not tier.lock()
 
-    store(engine)
     monkeypatch.setattr(kvside.lmcache, "_PIN_SECONDS", 0)
-    assert engine.lookup(PROMPT, lookup_id="forgotten", pin=True) == TOKENS
-    assert engine.lookup([7] * CHUNK, lookup_id="next", pin=True) == 0
+    assert tier.write() and tier.lock() and not tier.lock(chunk_hash=b"next")
     wait_until(lambda: stat(sidecar, "leases") == 0)
-
-
-def test_asynchronous_loading_takes_a_prefix_from_another_node(sidecar, neighbour, start):
-    written = store(start(sidecar))
-    reader = start(neighbour, more={"enable_async_loading": True})
-    tokens, answers = [*PROMPT[:40], *PROMPT[:60]], reader.storage_manager.async_lookup_server
-    reader.async_lookup_and_prefetch("request", tokens, pin=True)
-    wait_until(lambda: answers)
-    assert answers == {"request": 2 * CHUNK} and reader.retrieve(tokens, req_id="request").sum() == 2 * CHUNK
-    assert torch.equal(reader.gpu_connector.kv[:, :, : 2 * CHUNK], written[:, :, : 2 * CHUNK])
-    assert holds_no_chunk(reader)
-    wait_until(lambda: stat(neighbour, "leases") == 0)
-
-
-def test_loading_layer_by_layer_is_refused_by_name(sidecar, start):
-    engine = start(sidecar, more={"use_layerwise": True})
-    assert "kvside" not in engine.storage_manager.storage_backends
-    with pytest.raises(kvside.InvalidError, match="use_layerwise"):
-        kvside.lmcache.KvsideBackend(config=engine.config, metadata=engine.metadata)
 
 
 def test_a_corrupt_chunk_is_a_miss_and_is_stored_anew(sidecar, start):
-    written, reader = store(start(sidecar)), start(sidecar)
+    tier = start(sidecar)
+    written = tier.write()
     with (sidecar.dir / "arena").open("r+b") as file, mmap.mmap(file.fileno(), 0) as arena:
-        arena[arena.find(written[0, 0, CHUNK].numpy().tobytes())] ^= 1
-    assert not reader.retrieve(PROMPT).any() and holds_no_chunk(reader)
-    written, reader = store(reader), start(sidecar)
-    assert reader.retrieve(PROMPT).all() and torch.equal(reader.gpu_connector.kv, written)
-
-
-def test_the_engine_goes_on_while_the_sidecar_is_down(sidecar, start):
-    engine = start(sidecar, timeout=1)
-    store(engine)
-    sidecar.stop(signal.SIGKILL)
-    assert engine.lookup(PROMPT) == 0 and not engine.retrieve(PROMPT).any()
-    store(engine)
-    assert holds_no_chunk(engine)
-    sidecar.start()
-    wait_until(lambda: engine.lookup(PROMPT) == TOKENS)
+        arena[arena.find(written)] ^= 1
+    assert tier.read() is None
+    assert tier.write() == tier.read() is not None
 
 
 def free_port():
@@ -235,9 +221,8 @@ class Worker:
 
     def _key(self, tokens, is_new=True):
         self.requests += is_new
-        return IPCCacheServerKey(
-            "some/model", 1, 0, tuple(tokens), 0, len(tokens), str(self.requests), num_kv_readers=1
-        )
+        request = {"start": 0, "end": len(tokens), "request_id": str(self.requests), "num_kv_readers": 1}
+        return IPCCacheServerKey.from_token_ids("some/model", 1, 0, tokens, **request)
 
     def _places(self, reply):
         return [slice(each["offset"], each["offset"] + each["length"]) for each in reply.result(WAIT).context["slots"]]
@@ -248,7 +233,7 @@ def test_a_server_on_another_node_loads_what_one_stored(sidecar, neighbour):
     with server(sidecar) as first:
         written = first.write(tokens)
         assert len(written) == 4
-        wait_until(lambda: stat(sidecar, "objects") == 4)
+        wait_until(lambda: objects(sidecar, "lmcache-server/") == 4)
     with server(neighbour) as second:
         second.use("bfloat16")
         assert second.read(tokens) == []

@@ -1,17 +1,25 @@
 """The HiCache backend, under SGLang's own loader, cache controller and pools."""
 
-import hashlib
+import inspect
 import json
+import mmap
+import re
 import signal
+import tempfile
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-from conftest import stat, wait_until
+from conftest import objects, stat, wait_until
 from recipes import command
-from sglang.srt.mem_cache import utils
+from sglang_on_cpu import python_hash
+
+# isort: split
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.mem_cache import utils  # noqa: F401
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
@@ -19,22 +27,28 @@ from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
-from sglang.srt.mem_cache.pool_host import common
+from sglang.srt.mem_cache.pool_host import common  # noqa: F401
 from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.server_args import ServerArgs
 
 import kvside
+from kvside import identity
+from kvside.sglang import settings
 
 PAGE, LAYERS = 4, 3
+_folder = tempfile.TemporaryDirectory()
 
 
-def python_hash(tokens, digest, page_size):
-    hashes = []
-    for start in range(0, len(tokens), page_size):
-        digest = hashlib.sha256((digest or b"") + repr(tokens[start : start + page_size]).encode()).digest()
-        hashes.append(digest.hex())
-    return hashes
+def checkpoint(folder, weights="weights"):
+    """With no scheduler there is no model, so the backend names the weights by their files."""
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "model.safetensors").write_text(weights)
+    return str(folder)
+
+
+MODEL = checkpoint(_folder.name)
 
 
 def prompt(pages, first=0):
@@ -59,7 +73,7 @@ class Engine:
         extra, *_, passes_prefix_keys = HybridCacheController.parse_storage_backend_extra_config(json.dumps(extra))
         assert passes_prefix_keys
         with (
-            get_context().override_server_args(**flags, hicache_ratio=2.0, tp_size=rank[1]),
+            get_context().override_server_args(**{"model_path": MODEL} | flags, hicache_ratio=2.0, tp_size=rank[1]),
             get_parallel().override(tp_rank=rank[0], pp_rank=0, attn_dcp_rank=0),
         ):
             names = [PoolName.KV, PoolName.SWA] if window else [PoolName.KV]
@@ -125,15 +139,12 @@ class Engine:
 
 
 def load_backend(config):
-    with get_context().override_server_args():
+    with get_context().override_server_args(model_path=MODEL):
         return StorageBackendFactory.create_backend("dynamic", config, None)
 
 
 @pytest.fixture
-def start(monkeypatch):
-    # The first needs a GPU, and the second compiles an extension of torch.
-    monkeypatch.setattr(common, "_cuda_host_register", lambda *_: None)
-    monkeypatch.setattr(utils, "get_native_hash", python_hash)
+def start():
     with ExitStack() as engines:
 
         def start(sidecar, **options):
@@ -150,7 +161,7 @@ def test_another_engine_and_another_node_read_the_pages(sidecar, neighbour, star
     (written,) = start(sidecar, hicache_mem_layout=layout, mla=mla).write(prompt(130))
     for node in sidecar, neighbour:
         assert start(node, hicache_mem_layout=layout, mla=mla).read(prompt(129) + prompt(3, 9000)) == [written[:129]]
-    assert stat(neighbour, "objects") == stat(sidecar, "objects") // 130 * 129
+    assert objects(neighbour, "sglang/") == objects(sidecar, "sglang/") // 130 * 129
     wait_until(lambda: not any(stat(node, "leases") for node in (sidecar, neighbour)))
 
 
@@ -165,11 +176,49 @@ def test_pages_of_another_form_or_rank_miss_but_the_ranks_of_mla_share(sidecar, 
         {"kv_cache_dtype": "fp8_e5m2"},
         {"quantization": "awq"},
         {"revision": "later"},
+        {"weight_version": "2"},
+        {"json_model_override_args": '{"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}'},
+        {"context_length": 4096},
         {"own": {"model_id": "retrained"}},
     ]:
         assert start(sidecar, **{"rank": (0, 2)} | other).read(prompt(2)) is None, other
     written = start(sidecar, mla=True, rank=(0, 2)).write(prompt(2))
     assert written and start(sidecar, mla=True, rank=(1, 2)).read(prompt(2)) == written
+
+
+def test_harmless_changes_keep_the_pages_and_other_weights_or_variables_miss(sidecar, start, tmp_path, monkeypatch):
+    written, copy = start(sidecar).write(prompt(2)), checkpoint(tmp_path)
+    (tmp_path / "training_args.bin").write_text("stray")
+    monkeypatch.setenv("SGLANG_SERVICE_HOST", "127.0.0.1")
+    for harmless in [
+        {"model_path": copy, "served_model_name": "other", "port": 1, "mem_fraction_static": 0.5},
+        {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4},
+    ]:
+        assert start(sidecar, **harmless).read(prompt(2)) == written, harmless
+    assert start(sidecar, model_path=checkpoint(tmp_path, "trained")).read(prompt(2)) is None
+    monkeypatch.setenv("SGLANG_ADDED_LATER", "1")
+    assert start(sidecar).read(prompt(2)) is None
+
+
+def test_weights_that_cannot_be_seen_need_a_model_id(sidecar, start, tmp_path):
+    for unseen in {"model_path": str(tmp_path)}, {"load_format": "remote"}:
+        with pytest.raises(Exception, match="cannot tell which weights .*model_id"):
+            start(sidecar, **unseen)
+    written = start(sidecar, model_path=str(tmp_path), own={"model_id": "step 1"}).write(prompt(2))
+    assert written and start(sidecar, model_path=str(tmp_path), own={"model_id": "step 1"}).read(prompt(2)) == written
+
+
+def test_each_setting_of_this_sglang_is_classified():
+    _, arguments, in_model = map(str.split, Path(__file__).with_name("sglang_counted.txt").read_text().split("\n\n"))
+    assert not settings.HARMLESS_ARGUMENTS.intersection(arguments)
+    reviewed = {f"ServerArgs.{each}" for each in (*settings.HARMLESS_ARGUMENTS, *arguments)}
+    assert identity.unclassified([ServerArgs], reviewed) == []
+    assigned = set(
+        re.findall(r"self\.(\w+)(?:: [^=\n]+)? = ", inspect.getsource(ModelConfig))
+    )  # It declares no fields.
+    assert {each for each in assigned if f"ModelConfig.{each}" not in settings.HARMLESS_IN_MODEL_CONFIG} <= set(
+        in_model
+    )
 
 
 def test_a_prefix_ends_where_its_window_is_stored(sidecar, neighbour, start):
@@ -199,12 +248,24 @@ def test_it_goes_on_while_the_sidecar_is_down_and_clears_only_while_it_is_up(sid
 
 
 def test_cleared_pages_do_not_come_back_from_a_peer(sidecar, neighbour, start):
-    old, engine = start(sidecar).write(prompt(3)), start(neighbour)
-    assert engine.read(prompt(3)) == old
+    old, engine, other = start(sidecar).write(prompt(3)), start(neighbour), start(neighbour)
+    assert engine.read(prompt(3)) == other.read(prompt(3)) == old
     engine.controller.storage_backend.clear()
-    assert engine.read(prompt(3)) is None
+    neighbour.stop(signal.SIGKILL)
+    neighbour.start()
+    assert [each.read(prompt(3)) for each in (engine, other, start(neighbour))] == [None] * 3
     new = engine.write(prompt(3))
     assert engine.read(prompt(3)) == new != old
+
+
+def test_a_damaged_page_is_a_miss_and_is_stored_anew(sidecar, start):
+    engine = start(sidecar)
+    page = torch.tensor(engine.write(prompt(3))[0][1], dtype=torch.float16)
+    with (sidecar.dir / "arena").open("r+b") as file, mmap.mmap(file.fileno(), 0) as arena:
+        arena[arena.find(page[:16].numpy().tobytes())] ^= 1
+    assert engine.read(prompt(3)) == [[]]
+    engine.write(prompt(3))
+    assert len(engine.read(prompt(3))[0]) == 3
 
 
 def test_a_pool_with_no_bytes_still_says_which_pages_are_stored(sidecar, start):

@@ -1,7 +1,9 @@
-"""A storage backend for SGLang's HiCache. docs/plugins.md has the recipe."""
+"""Moves HiCache's pages between its host pools and the arena."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -16,28 +18,37 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPool
-from sglang.srt.runtime_context import get_model
 
-from ._shelves import Shelf, Store, leading
-from .errors import InvalidError
+from .._shelves import Options, Shelf, Store, leading
+from ..errors import InvalidError
+from ..identity import Facts, Identity, facts_of
+from .watch import Use, namer
 
 Extra: TypeAlias = HiCacheStorageExtraInfo | None
 
 
 class KvsideStorage(HiCacheStorage):
-    """Each host pool has a namespace, and a page is as many objects as it has runs of contiguous bytes."""
+    """Each host pool has a namespace, and a page is as many objects as it has runs of contiguous bytes.
+
+    While the engine's KV has no name, as between an update of the weights and a flush, each call misses.
+    """
+
+    rank_keyed_mha_drafts = True  # Has each rank of an MLA model write its own part of an MHA draft's pool.
 
     def __init__(self, config: HiCacheStorageConfig, _: object = None) -> None:
         if not config.extra_config.get("interface_v1"):
             raise InvalidError('kvside needs "interface_v1": 1 in --hicache-storage-backend-extra-config')
-        self._config = config
-        # The config has only the name that the model is served under, and a pool holds every 8-bit type as bytes.
-        model = get_model()
-        self._model = f"{model.model_path}@{model.revision}" if model.revision else model.model_path
-        self._precision = model.quantization, model.kv_cache_dtype
-        self._store = Store("sglang", config.extra_config.get("kvside", {}))
+        if getattr(config, "unified_suffixes", None) or getattr(config, "unified_pool_plans", None):
+            raise InvalidError("kvside does not support --hicache-storage-key-scheme unified")
+        options = config.extra_config.get("kvside", {})
+        self._config, self._name_now = config, namer(Options.parse(options).model_id)
+        self._store = Store("sglang", options)
         self._pools: dict[PoolName, Any] = {}
-        self._shelves: dict[PoolName, Shelf] = {}
+        self._forms: dict[PoolName, tuple[Facts, str, int]] = {}  # A pool's facts, its part, and the pieces of a page.
+        self._lock = threading.Lock()
+        self._name: Identity | None = None
+        self._shelves: dict[PoolName, Shelf] = {}  # Those of `_name`.
+        self._uncleared: set[str] = set()
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -50,22 +61,33 @@ class KvsideStorage(HiCacheStorage):
         config = self._config
         sizes = [len(each) for each in _buffers(host_pool, torch.arange(host_pool.page_size), 1)]
         is_sharded = host_pool_name == PoolName.MAMBA or isinstance(host_pool, MHATokenToKVPoolHost)
-        ranks = (
-            None if config.is_mla_model and not is_sharded else (config.tp_rank, config.tp_size),
-            (config.pp_rank, config.pp_size, host_pool.start_layer if config.pp_size > 1 else 0),
-            (config.attn_cp_rank, config.attn_cp_size),
-        )
-        page = (host_pool.layout, host_pool.storage_format_tag, str(host_pool.dtype), host_pool.page_size, sizes)
-        form = (str(host_pool_name), self._precision, ranks, page)
+        is_shared = getattr(config, "is_rank_replicated", config.is_mla_model) and not is_sharded
+        form = {
+            "class": type(host_pool).__name__,
+            "layout": host_pool.layout,
+            "format": host_pool.storage_format_tag,
+            "dtype": host_pool.dtype,
+            "page_tokens": host_pool.page_size,
+            "piece_bytes": sizes,
+            "first_layer": host_pool.start_layer if config.pp_size > 1 else 0,
+        }
+        ranks = {
+            "": (0, 1) if is_shared else (config.tp_rank, config.tp_size),
+            "pp": (config.pp_rank, config.pp_size),
+            "cp": (config.attn_cp_rank, config.attn_cp_size),
+            "dcp": (config.dcp_rank, config.dcp_size),
+        }
+        shard = [f"{kind}{rank}of{size}" for kind, (rank, size) in ranks.items() if size > 1]
         self._pools[host_pool_name] = host_pool
-        self._shelves[host_pool_name] = self._store.shelf(self._model, form, len(sizes))
+        self._forms[host_pool_name] = facts_of(form, "pool"), "-".join([str(host_pool_name), *shard]), len(sizes)
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
 
     def batch_exists(self, keys: list[str], extra_info: Extra = None) -> int:
         """It pulls what peers have, so the read that follows is local."""
-        return leading(self._shelves[PoolName.KV].lock(keys).hits)
+        shelf = self._shelf(PoolName.KV, "read")
+        return leading(shelf.lock(keys).hits) if shelf else 0
 
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: list[PoolTransfer] | None = None, extra_info: Extra = None
@@ -97,14 +119,33 @@ class KvsideStorage(HiCacheStorage):
     set = batch_get = batch_set = get
 
     def clear(self) -> None:
-        for shelf in self._shelves.values():
-            shelf.flush()
+        """Empties the namespaces of the present weights, and of all earlier ones that this engine has used."""
+        present = {shelf.name for pool in self._pools if (shelf := self._shelf(pool, "clear"))}
+        for name in present | self._uncleared:
+            self._store.clear(name)
+        self._uncleared &= present
 
     def close(self) -> None:
         self._store.close()
 
+    def _shelf(self, pool: PoolName, use: Use) -> Shelf | None:
+        if not (name := self._name_now(use)):
+            return None
+        with self._lock:
+            if name is not self._name:
+                self._name, self._shelves = name, {}
+            if pool not in self._shelves:
+                form, part, pieces = self._forms[pool]
+                identity = replace(
+                    name, facts={**name.facts, **form, "model_id": repr(self._store.options.model_id)}, part=part
+                )
+                self._shelves[pool] = Shelf(self._store, identity, pieces)
+                self._uncleared.add(identity.namespace)
+            return self._shelves[pool]
+
     def _usable_lengths(self, keys: list[str], transfer: PoolTransfer) -> Sequence[int]:
-        shelf = self._shelves[transfer.name]
+        if not (shelf := self._shelf(transfer.name, "read")):
+            return []
         if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
             return range(1, leading(shelf.lock(keys).hits) + 1)
         if transfer.hit_policy != PoolHitPolicy.TRAILING_PAGES:
@@ -120,16 +161,20 @@ class KvsideStorage(HiCacheStorage):
         return lengths
 
     def _get(self, transfer: PoolTransfer, _: Extra) -> list[bool]:
-        found = self._shelves[transfer.name].lock(transfer.keys, each=not _is_chain(transfer), peek=True)
+        if not (shelf := self._shelf(transfer.name, "read")):
+            return [False] * len(transfer.keys)
+        found = shelf.lock(transfer.keys, each=not _is_chain(transfer), peek=True)
         return found.read(self._buffers_of(transfer))
 
     def _set(self, transfer: PoolTransfer, extra: Extra) -> list[bool]:
+        if not (shelf := self._shelf(transfer.name, "write")):
+            return [False] * len(transfer.keys)
         parent = extra.prefix_keys[-1] if extra and extra.prefix_keys else None
-        return self._shelves[transfer.name].put(transfer.keys, self._buffers_of(transfer), parent, _is_chain(transfer))
+        return shelf.put(transfer.keys, self._buffers_of(transfer), parent, _is_chain(transfer))
 
     def _buffers_of(self, transfer: PoolTransfer) -> list[Any]:
         buffers = _buffers(self._pools[transfer.name], transfer.host_indices, len(transfer.keys))
-        if len(buffers) != len(transfer.keys) * self._shelves[transfer.name].pieces:
+        if len(buffers) != len(transfer.keys) * self._forms[transfer.name][2]:
             raise InvalidError(f"{len(transfer.host_indices)} indices of {transfer.name} for {len(transfer.keys)} keys")
         return buffers
 
