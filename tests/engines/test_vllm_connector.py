@@ -15,7 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.platforms import current_platform
 from vllm.v1.request import Request
-from vllm_engine import Router, namespaces, objects, readme_flag, replace_with_junk
+from vllm_engine import Router, flip_a_bit_of_each_block, namespaces, objects, readme_flag, replace_with_junk
 from vllm_fixtures import PROMPT, WHOLE, assert_nothing_is_held, prompt
 from vllm_oracle import BLOCK
 
@@ -259,6 +259,15 @@ def test_a_failed_load_is_recomputed_with_no_policy_given(start, sidecar):
     replace_with_junk(sidecar, "/0of1")
     assert engine.ask(PROMPT).tokens == tokens
     assert engine.counter("kvside_failed_loads") == 1
+
+
+def test_a_flipped_bit_is_recomputed_and_its_block_stored_again(start, sidecar):
+    engine = start()
+    tokens = engine.ask(PROMPT).tokens
+    flip_a_bit_of_each_block(sidecar, random.Random(0))
+    assert engine.ask(PROMPT).tokens == tokens
+    assert engine.counter("kvside_failed_loads") == 1
+    wait_until(lambda: engine.ask(PROMPT).cached == WHOLE and engine.counter("kvside_loaded_bytes") >= 6 * OBJECT_BYTES)
 
 
 def test_a_failed_load_removes_only_the_objects_that_are_bad(start, sidecar):

@@ -7,9 +7,8 @@ from contextlib import ExitStack
 from itertools import product
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
-from vllm_engine import BLOCK, Engine, connector, namespaces
+from vllm_engine import BLOCK, Engine, connector, flip_a_bit_of_each_block
 from vllm_training import ROUTES, Learner, save_adapter, save_checkpoint
 
 import kvside
@@ -59,14 +58,14 @@ def test_each_route_of_an_update_shares_with_an_engine_that_started_from_it(know
 
 
 class Unprotected(Learner):
-    """It names its weights once, or all versions of its adapter alike."""
+    """It gives one name to all versions of its weights, or of its adapter."""
 
     def __init__(self, model, lacks, **options):
         from kvside.vllm.adapters import Adapters
         from kvside.vllm.watch import Watch
 
         if lacks == "update":
-            Watch.settle = lambda _: None
+            Watch._name_live = lambda _: "any"
         elif lacks == "swap":
             Adapters.forecast = Adapters.used = lambda *_: "any"
         super().__init__(model, **options)
@@ -179,21 +178,6 @@ class Run:
         # A peer's copy may have a flipped bit that nobody has met yet.
         assert hit == 3 * BLOCK or first is not second, f"no hit after {self.history}"
         return hit
-
-
-def flip_a_bit_of_each_block(sidecar, choice, hides_it):
-    """The highest bit of an exponent, in the arena's file. To hide it is to store the damage with a fresh checksum."""
-    with sidecar.connect(timeout=60) as client:
-        readable, arena = client.mapping().readable, np.memmap(sidecar.dir / "arena", np.uint8, "r+")
-        for space in map(client.namespace, namespaces(client)):
-            for entry in client.entries(space):
-                with client.lock(space, [entry.key], local=True, peek=True) as lease:
-                    start = lease.array(0).ctypes.data - readable
-                    arena[start + 4 * choice.randrange(entry.size // 4) + 3] ^= 0x40
-                    damaged = bytes(lease.view(0))
-                if hides_it:
-                    client.remove(space, [entry.key])
-                    client.put(space, [entry.key], [damaged], chained=False)
 
 
 def play(known, folder, seed, lacks=None):

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 128
 FINISH_SECONDS = 300
@@ -59,6 +61,21 @@ def replace_with_junk(sidecar, suffix, same_size=False):
         keys = [each.key for each in entries]
         client.remove(space, keys)
         client.put(space, keys, [bytes(each.size if same_size else 1) for each in entries], chained=False)
+
+
+def flip_a_bit_of_each_block(sidecar, choice, hides_it=False):
+    """The highest bit of an exponent, in the arena's file. To hide it is to store the damage with a fresh checksum."""
+    with sidecar.connect(timeout=60) as client:
+        readable, arena = client.mapping().readable, np.memmap(sidecar.dir / "arena", np.uint8, "r+")
+        for space in map(client.namespace, namespaces(client)):
+            for entry in client.entries(space):
+                with client.lock(space, [entry.key], local=True, peek=True) as lease:
+                    start = lease.array(0).ctypes.data - readable
+                    arena[start + 4 * choice.randrange(entry.size // 4) + 3] ^= 0x40
+                    damaged = bytes(lease.view(0))
+                if hides_it:
+                    client.remove(space, [entry.key])
+                    client.put(space, [entry.key], [damaged], chained=False)
 
 
 class Router:
