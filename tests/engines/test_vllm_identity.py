@@ -8,8 +8,9 @@ import typing
 from pathlib import Path
 
 import pytest
+import transformers
 from conftest import wait_until
-from vllm import envs
+from vllm import EngineArgs, envs
 from vllm.config import LoRAConfig, VllmConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm_engine import namespaces
@@ -17,6 +18,7 @@ from vllm_fixtures import PROMPT, WHOLE
 
 from kvside import identity
 from kvside.vllm import harmless
+from kvside.vllm.identity import settings_facts
 
 pytest_plugins = ["vllm_fixtures"]
 
@@ -123,23 +125,39 @@ def test_an_operator_can_see_what_keeps_two_engines_apart(start, sidecar, monkey
     assert "hunter2" not in str([first, second]) and " at 0x" not in str(first)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-        {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True},
-        {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True},
-        {
-            "quant_method": "compressed-tensors",
-            "format": "int-quantized",
-            "config_groups": {
-                "all": {"targets": ["Linear"], "weights": {"strategy": "channel"}, "input_activations": {"num_bits": 8}}
-            },
-        },
-    ],
-    ids=lambda settings: settings["quant_method"],
-)
-def test_the_settings_of_a_quantized_model_have_facts(settings):
-    kind = get_quantization_config(settings["quant_method"])
-    first, second = (identity.facts_of(kind.from_config(dict(settings)), "quant") for _ in range(2))
-    assert first == second and len(first) > 3
+def llama(**more):
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2, "dtype": "bfloat16"}
+    return transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"], **more)
+
+
+def quantized(method, **settings):
+    return llama(quantization_config={"quant_method": method, **settings})
+
+
+INT8 = {"targets": ["Linear"], "weights": {"strategy": "channel"}, "input_activations": {"num_bits": 8}}
+KINDS = {
+    "fp8": lambda: quantized("fp8", activation_scheme="dynamic", weight_block_size=[128, 128]),
+    "gptq": lambda: quantized("gptq", bits=4, group_size=128, desc_act=False, sym=True),
+    "awq": lambda: quantized("awq", bits=4, group_size=128, zero_point=True),
+    "int8": lambda: quantized("compressed-tensors", format="int-quantized", config_groups={"all": INT8}),
+    "images": lambda: transformers.LlavaConfig(architectures=["LlavaForConditionalGeneration"]),
+    "eagle": llama,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_facts_of_other_kinds_of_model_hold_no_path(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("vllm.triton_utils.HAS_TRITON", True)
+
+    def facts(folder, tokens):
+        KINDS[kind]().save_pretrained(folder)
+        drafts = {"method": kind, "model": str(folder), "num_speculative_tokens": tokens} if kind == "eagle" else None
+        options = EngineArgs(
+            str(folder), skip_tokenizer_init=True, speculative_config=drafts, max_model_len=128 * tokens
+        )
+        return settings_facts(options.create_engine_config())
+
+    first, second = facts(tmp_path / "first", 1), facts(tmp_path / "second", 2)
+    assert identity.differences(first, second) == {}
+    part = {"images": "model_config.multimodal_config", "eagle": "speculative_config"}.get(kind, "quant_config")
+    assert f"vllm.{part}.class" in first

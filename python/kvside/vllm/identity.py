@@ -27,7 +27,7 @@ def describe_shard(
         for number, (group, members) in enumerate(zip(cache.kv_cache_groups, groups, strict=True))
         for name, pages in members.items()
     }
-    facts = _settings(config) | facts_of(layers, "layer") | {"layer_order": " ".join(layers)}
+    facts = settings_facts(config) | facts_of(layers, "layer") | {"layer_order": " ".join(layers)}
     spec = traits(cache.kv_cache_groups[0], next(iter(groups[0])))[0]
     return Shard(
         index,
@@ -51,7 +51,7 @@ def media_is_named_by_request(config: VllmConfig) -> bool:
     return bool(media and media.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching)
 
 
-def _settings(config: VllmConfig) -> Facts:
+def settings_facts(config: VllmConfig) -> Facts:
     model, draft, ignored = config.model_config, config.speculative_config, set(harmless.FIELDS)
     if draft is None or draft.method in harmless.DRAFTS_WITH_NO_MODEL:
         ignored.add("VllmConfig.speculative_config")
