@@ -81,6 +81,8 @@ typedef struct kvs_bytes {
 
 /* Maps every page of the arena at once (about 0.1 s a GiB), rather than each range when it is first handed out. */
 #define KVS_CONNECT_PREFAULT 1U
+/* Opens the session only when a call needs one. Reports need none, so they work at the limit of 1,024 sessions. */
+#define KVS_CONNECT_LAZY 2U
 
 typedef struct kvs_options {
   uint32_t struct_size;
@@ -104,7 +106,8 @@ KVS_API kvs_status kvs_ping(kvs_client* client);
 /* Opens the namespace name, which says what the bytes mean: weights, shard, adapter, tenant. layout describes
  * their form, such as "bf16 layers=32 block=256". The first layout given stays until the namespace is flushed,
  * and any other is KVS_LAYOUT_MISMATCH, here and in later calls. NULL or "" matches any layout and sets none.
- * A sidecar has room for 4,095 namespaces, and at that limit forgets those that are empty. */
+ * A sidecar has room for 4,095 namespaces. From 3,839 on, a new one evicts the one that has been idle for longest, with
+ * its objects and its layout, but none that has terms, a pin or a writer. */
 KVS_API kvs_status kvs_open_namespace(kvs_client* client, const char* name, const char* layout, kvs_namespace** out);
 /* Frees the handle, before or after its client is closed. Objects and leases stay. NULL is allowed. */
 KVS_API void kvs_close_namespace(kvs_namespace* space);

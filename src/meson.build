@@ -94,6 +94,7 @@ sidecar_lib = static_library('sidecar',
     'sidecar/disk/writer.cpp',
     'sidecar/exports.cpp',
     'sidecar/fetch.cpp',
+    'sidecar/file_watch.cpp',
     'sidecar/flush_log.cpp',
     'sidecar/gate.cpp',
     'sidecar/handoff/admin.cpp',
@@ -147,4 +148,4 @@ sidecar_lib = static_library('sidecar',
   dependencies: sidecar_deps)
 sidecar_dep = declare_dependency(link_with: sidecar_lib, dependencies: sidecar_deps)
 kvsided_dep = declare_dependency(dependencies: sidecar_dep,
-  link_with: static_library('main', 'sidecar/main.cpp', dependencies: sidecar_deps))
+  link_with: static_library('main', 'sidecar/descriptors.cpp', 'sidecar/main.cpp', dependencies: sidecar_deps))

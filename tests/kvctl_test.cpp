@@ -2,6 +2,8 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include <kvside_sharing.h>
+
 #include "harness.h"
 
 namespace kvside::test {
@@ -18,10 +20,14 @@ class Kvctl : public testing::Test {
 };
 
 TEST_F(Kvctl, ReportsAtTheLimitOfNamespacesAndDoesNotVerifyOnlySome) {
-  const Sidecar sidecar({"--size", "1MiB", "--max-objects", "8192"});
+  const Sidecar sidecar({"--size", "1MiB", "--max-objects", "16384"});
   Client client(sidecar.dir());
   const std::string long_name(1000, 'n');
-  for (size_t i = 0; client.use(long_name + std::to_string(i)) == KVS_OK; ++i) client.store({"k"}, 1);
+  for (size_t i = 0; client.use(long_name + std::to_string(i)) == KVS_OK; ++i) {
+    client.store({"k"}, 1);
+    const kvs_bytes key = as_bytes("k");
+    check(kvs_pin(client.get(), client.space(), &key, 1, nullptr));
+  }
   EXPECT_TRUE(fails(kvctl(sidecar, {"ls"}), 3, "another namespace"));
   // Under a sanitizer, a report of this size takes seconds.
   const auto patiently = [&](const char* command) { return kvctl(sidecar, {"--timeout", "60", command}); };

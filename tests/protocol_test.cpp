@@ -281,6 +281,9 @@ TEST_F(Protocol, SessionsEndAtTheirLimitAndTheDeadMakeRoom) {
   }
   EXPECT_EQ(status_of([&] { const Client more(sidecar_.dir()); }), KVS_LIMIT);
   EXPECT_TRUE(contains(kvs_last_error(), "limit of 1024 sessions"));
+  EXPECT_TRUE(contains(kvctl(sidecar_, {"--json", "stats"}).out, R"("sessions":1024)"));
+  EXPECT_EQ(std::ranges::count(kvctl(sidecar_, {"sessions"}).out, '\n'), 1024);
+  EXPECT_TRUE(fails(kvctl(sidecar_, {"get", "k"}), 3, "limit of 1024 sessions"));
   set_lock(2, F_UNLCK);
   EXPECT_EQ(sidecar_.stat("sessions"), 1024);
 }

@@ -76,7 +76,8 @@ kvs_status kvs_connect(const char* dir, const kvs_options* options, kvs_client**
     need(out, "out") = nullptr;
     *out =
         new kvs_client(dir != nullptr ? dir : "",
-                       options != nullptr ? need_known(options, KVS_CONNECT_PREFAULT, "the options") : kvs_options{});
+                       options != nullptr ? need_known(options, KVS_CONNECT_PREFAULT | KVS_CONNECT_LAZY, "the options")
+                                          : kvs_options{});
   });
 }
 

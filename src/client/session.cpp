@@ -38,7 +38,7 @@ Session::Session(const std::string& directory, const kvs_options& options)
   const Time deadline = Clock::now() + timeout_;
   Request ping{.verb = "ping"};
   exchange(ping, deadline);
-  attach(deadline);
+  if ((options.flags & KVS_CONNECT_LAZY) == 0) attach(deadline);
   ask(ping, deadline).check();
 }
 

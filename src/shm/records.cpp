@@ -90,6 +90,12 @@ Records::Records(Fd file, uint64_t arena_bytes, uint32_t max_objects, uint64_t i
   mapping_.prefault(kObjectsOffset, found_.object_count * sizeof(ObjectRecord));
 }
 
+bool Records::reserve() const {
+  constexpr size_t kNamespaces = 128, kTenants = 16, kHoldsLeast = 1024, kObjectsPerHoldRecord = 32;
+  return namespaces.reserve(kNamespaces) && tenants.reserve(kTenants) &&
+         holds.reserve(kHoldsLeast + max_objects_ / kObjectsPerHoldRecord) && objects.reserve(max_objects_ + 1);
+}
+
 std::span<EventRecord> Records::events() const {
   if (!back_file(file_, kEventsOffset, kObjectsOffset - kEventsOffset)) {
     throw Error(KVS_NO_ROOM, "the sidecar's file system has no room for the outcomes of tickets");

@@ -36,6 +36,12 @@ class Table {
     return free_count_ != 0 ? count_ : std::min<size_t>(records_.size(), count_ + kGrowthBytes / sizeof(Record));
   }
 
+  // Gives the first records their memory now, so that take() needs none for them. False if the file system is full.
+  [[nodiscard]] bool reserve(size_t records) const {
+    const size_t whole_steps = (records + kGrowthBytes / sizeof(Record)) * sizeof(Record);
+    return back_file(file_, offset_, std::min(whole_steps, records_.size_bytes()));
+  }
+
   // Returns 0 if the table, or its file system, is full.
   uint32_t take() {
     if (const uint32_t grown = next_count(); grown != count_) {
@@ -93,6 +99,9 @@ class Records {
   [[nodiscard]] std::span<SessionRecord> sessions() const {
     return {mapping_.at<SessionRecord>(kSessionsOffset), kSessionsMax};
   }
+  // Takes the memory for max_objects, and for the holds and namespaces that they usually come with, before another
+  // program can fill the file system. If that fails, the tables grow while there is room.
+  [[nodiscard]] bool reserve() const;
   [[nodiscard]] RunsRecord& runs() const { return *mapping_.at<RunsRecord>(kRunsOffset); }
   // The first call gives the ring its memory, or throws.
   [[nodiscard]] std::span<EventRecord> events() const;

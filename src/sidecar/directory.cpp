@@ -165,6 +165,12 @@ void Directory::adopt() {
   fs::remove(paths_.index);
   index_ = std::make_unique<Index>(create_file(unfinished(paths_.index)), records_->objects.all(),
                                    records_->objects.count(), records_->incarnation());
+  if (!records_->reserve() || !index_->back(records_->objects.all().size())) {
+    log(Level::kWarning,
+        "the file system of {:?} has no room for the records of --max-objects {}, so the arena may hold fewer; enlarge "
+        "it",
+        paths_.dir.native(), config_.max_objects);
+  }
 }
 
 void Directory::publish_index() const {

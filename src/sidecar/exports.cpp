@@ -105,13 +105,13 @@ void Exports::lock(const Request& request, const Caller& caller, Router& router,
   }
   Query query{spaces, request.keys, request.each, request.peek};
   const std::vector<Slot> found = store_.find(query);
-  kvs_status ignored = KVS_OK;
+  kvs_status of_disk = KVS_OK;
   const bool reads_disk = request.each && !jobs_.is_full() && std::ranges::count(spaces, kNoNamespace) == 0 &&
-                          fetches_.can_use_disk(query, ignored, now);
+                          fetches_.can_use_disk(query, of_disk, now);
   std::vector<std::string> names = names_in(request);
   // Most asks find nothing. Those take no lease, and are no event for eviction.
   if (count_hits(found, 1) == 0 && !reads_disk) {
-    Reply miss;
+    Reply miss{.shortfall = of_disk};
     orders_.tell(names, miss);
     if (!fault("peer.lock")) router.send(caller, std::move(miss));
     return;
@@ -120,6 +120,7 @@ void Exports::lock(const Request& request, const Caller& caller, Router& router,
   const HoldId id = grant(request, false, now);
   query.keys = query.keys.first(charge_leading(id, found, spaces.size()));
   Hold& lease = store_.lock(id, query, unix_ms());
+  lease.shortfall = of_disk;
   const bool is_cut = query.keys.size() < request.keys.size();
   if (reads_disk) {
     // It is no hit of this node's clients.
@@ -143,7 +144,7 @@ void Exports::lock(const Request& request, const Caller& caller, Router& router,
     Reply reply{.layouts = std::move(layouts),
                 .count = held->key_count(),
                 .ranks = held->about.ranks,
-                .shortfall = is_cut || held->shortfall == KVS_LIMIT ? KVS_LIMIT : KVS_OK};
+                .shortfall = is_cut ? KVS_LIMIT : held->shortfall};
     describe(held->entries, reply);
     orders_.tell(names, reply);
     if (reply.extents.empty()) end(id);

@@ -5,6 +5,12 @@
 #include "sidecar/voucher.h"
 
 namespace kvside {
+namespace {
+
+// Each has an id of its own.
+constexpr uint64_t kRoundsMax = kIdsPerJob;
+
+}  // namespace
 
 bool Fetches::can_use_disk(const Query& query, kvs_status& shortfall, Time now) const {
   if (disk == nullptr || std::ranges::count(store.find_in_any_tier({query.spaces, query.keys, true}), kOnDisk) == 0) {
@@ -34,21 +40,14 @@ Fetch::Fetch(uint64_t id, Hold& lease, Fetches& fetches, Allowance* allowance, c
   for (const kvs_bytes key : query.keys) keys_.push_back({std::exchange(next, next + key.size), key.size});
   lease_.origins.resize(lease_.entries.size());
   take_local(false);
-  for (size_t key = final_keys_; key < keys_.size(); ++key) {
-    if (is_whole(key)) continue;
-    bool is_here = true;
-    for (size_t entry = key * spaces_.size(); entry < (key + 1) * spaces_.size(); ++entry) {
-      is_here = is_here && (lease_.entries[entry] != kNoSlot || on_disk(entry).flags != 0);
-    }
-    (is_here ? recalled_ : missing_).push_back(key);
-  }
+  sort_keys();
+  std::ranges::merge(missing_, recalled_, std::back_inserter(wanted_));
   if (disk_ != nullptr) offers_.push_back({.state = Offer::State::kOver});
 }
 
 Fetch::Fetch(uint64_t id, Hold& lease, Shared& shared, std::span<const std::shared_ptr<Link>> links, const Query& query,
              Time now, Millis timeout, uint64_t ticket)
     : Fetch(id, lease, shared.fetches, &shared.allowance, query, now, timeout) {
-  if (missing_.empty() && disk_ != nullptr) return;
   shared_ = &shared;
   ticket_ = ticket;
   next_renewal_ = now + shared.peer_timeout;
@@ -57,11 +56,28 @@ Fetch::Fetch(uint64_t id, Hold& lease, Shared& shared, std::span<const std::shar
 
 // ---- Asking ----
 
-void Fetch::start(Time now) {
-  for (Offer& offer : offers_) {
-    if (offer.link && offer.link->state() == Link::State::kUp) send_lock(offer, now);
+void Fetch::sort_keys() {
+  missing_.clear();
+  recalled_.clear();
+  for (size_t key = final_keys_; key < keys_.size(); ++key) {
+    if (is_whole(key)) continue;
+    bool is_here = true;
+    for (size_t entry = key * spaces_.size(); entry < (key + 1) * spaces_.size(); ++entry) {
+      is_here = is_here && (lease_.entries[entry] != kNoSlot || on_disk(entry).flags != 0);
+    }
+    (is_here ? recalled_ : missing_).push_back(key);
   }
-  if (shared_ == nullptr) plan(now);
+}
+
+void Fetch::start(Time now) {
+  for (Offer& offer : offers_) ask(offer, now);
+  if (shared_ == nullptr || missing_.empty()) plan(now);
+}
+
+void Fetch::ask(Offer& offer, Time now) {
+  const bool is_asked = offer.link && !offer.has_failed && !missing_.empty() && (round_ == 0 || offer.link->wake(now));
+  offer.state = is_asked ? Offer::State::kConnecting : Offer::State::kOver;
+  if (is_asked && offer.link->state() == Link::State::kUp) send_lock(offer, now);
 }
 
 std::vector<std::pair<NamespaceId, std::string_view>> Fetch::seek(size_t most) {
@@ -87,8 +103,7 @@ void Fetch::follow(Leads leads, Time now) {
   if (phase_ != Phase::kAsking && phase_ != Phase::kBlocked) return;
   for (const auto& link : std::exchange(leads.links, {})) {
     if (offer_of(*link) != nullptr) continue;
-    offers_.push_back({.link = link});
-    if (link->state() == Link::State::kUp) send_lock(offers_.back(), now);
+    ask(offers_.emplace_back(Offer{.link = link}), now);
   }
   leads_ = std::move(leads);
   plan(now);
@@ -101,7 +116,9 @@ void Fetch::link_up(Link& link, Time now) {
 
 void Fetch::link_lost(Link& link, kvs_status why, Time now) {
   Offer* offer = offer_of(link);
-  if (offer == nullptr || offer->state == Offer::State::kOver) return;
+  if (offer == nullptr) return;
+  offer->has_failed = true;
+  if (offer->state == Offer::State::kOver) return;
   offer->state = Offer::State::kOver;
   note(why);
   plan(now);
@@ -109,7 +126,7 @@ void Fetch::link_lost(Link& link, kvs_status why, Time now) {
 
 void Fetch::answered(Link& link, const Reply& reply, Time now) {
   Offer* offer = offer_of(link);
-  if (offer == nullptr || offer->state != Offer::State::kAsked) return;
+  if (offer == nullptr || offer->state != Offer::State::kAsked || reply.id != remote_id()) return;
   offer->state = reply.extents.empty() ? Offer::State::kOver : Offer::State::kLeased;
   offer->extents = reply.extents;
   offer->ttls = reply.ttls;
@@ -120,7 +137,12 @@ void Fetch::answered(Link& link, const Reply& reply, Time now) {
                                                                           : KVS_PEER_FAILED);
     send_unlock(*offer, now);
   }
-  if (reply.shortfall == KVS_LIMIT) note(KVS_LIMIT);
+  if (reply.shortfall == KVS_LIMIT) {
+    note(KVS_LIMIT);
+  } else if (reply.shortfall != KVS_OK) {
+    offer->cut_by =
+        reply.shortfall == KVS_TIMEOUT || reply.shortfall == KVS_CORRUPT ? to_status(reply.shortfall) : KVS_LIMIT;
+  }
   // A copy keeps the layout that it was stored with, even if its reader gave none.
   for (size_t rank = 0; rank < std::min(spaces_.size(), reply.layouts.size()); ++rank) {
     const std::string_view layout = as_view(reply.layouts[rank]);
@@ -138,7 +160,8 @@ Fetch::Offer* Fetch::offer_of(const Link& link) {
 }
 
 void Fetch::send_lock(Offer& offer, Time now) {
-  Request request{.verb = "lock", .id = id(), .each = true, .peek = peek_, .timeout_ms = offer.link->lease_life_ms()};
+  Request request{
+      .verb = "lock", .id = remote_id(), .each = true, .peek = peek_, .timeout_ms = offer.link->lease_life_ms()};
   for (const NamespaceId space : spaces_) {
     request.namespaces.push_back(as_bytes(store_.namespaces[space].name()));
     request.layouts.push_back(as_bytes(store_.namespaces[space].layout()));
@@ -157,7 +180,7 @@ void Fetch::send_lock(Offer& offer, Time now) {
 void Fetch::send_unlock(Offer& offer, Time now) {
   const Offer::State state = std::exchange(offer.state, Offer::State::kOver);
   if (state == Offer::State::kAsked || state == Offer::State::kLeased) {
-    offer.link->send({.verb = "unlock", .target = id()}, now);
+    offer.link->send({.verb = "unlock", .target = remote_id()}, now);
   }
 }
 
@@ -167,7 +190,7 @@ void Fetch::tick(Time now) {
   if (now >= next_renewal_) {
     next_renewal_ = now + shared_->peer_timeout;
     for (const Offer& offer : offers_) {
-      if (offer.state == Offer::State::kLeased) offer.link->renew(id(), now);
+      if (offer.state == Offer::State::kLeased) offer.link->renew(remote_id(), now);
     }
   }
   if (phase_ == Phase::kAsking || (is_blocked() && !fetches_.claims.contains(blocker_))) plan(now);
@@ -265,7 +288,8 @@ bool Fetch::choose() {
     Offer* best = extent.flags != 0 ? offers_.data() : nullptr;
     const bool needs_peer = best == nullptr && asked != missing_.end() && *asked == key;
     for (Offer& offer : std::span(offers_).first(needs_peer ? offers_.size() : 0)) {
-      const bool has_it = offer.state == Offer::State::kLeased && extent_at(offer.extents, peer_entry).flags != 0;
+      const bool has_it = offer.state == Offer::State::kLeased && extent_at(offer.extents, peer_entry).flags != 0 &&
+                          !offer.damaged.contains(entry);
       if (!has_it || (best != nullptr && offer.bytes >= best->bytes)) continue;
       best = &offer;
       extent = extent_at(offer.extents, peer_entry);
@@ -335,7 +359,7 @@ void Fetch::read(Offer& offer, Time now) {
     for (const size_t index : offer.items) objects.emplace_back(items_[index].slot, items_[index].extent.checksum);
     return disk_->read(transfer, objects, now);
   }
-  Voucher voucher{.lease = {shared_->incarnation, id()}};
+  Voucher voucher{.lease = {shared_->incarnation, remote_id()}};
   std::vector<ucx::Range> into;
   for (const size_t index : offer.items) {
     voucher.entries.push_back(items_[index].peer_entry);
@@ -348,7 +372,7 @@ void Fetch::landed(const ucx::Landed& news, Time now) {
   fault("pull.landed");
   Offer& offer = offers_[news.transfer - id()];
   const bool over_rdma = offer.link && shared_->engine.uses_rdma(offer.link->remote());
-  Request report{.verb = "verify", .target = id()};
+  Request report{.verb = "verify", .target = remote_id()};
   for (const uint32_t checksum : news.checksums) {
     Item& item = items_[offer.items[offer.landed++]];
     item.state = checksum == item.extent.checksum ? Item::State::kLanded : Item::State::kFailed;
@@ -360,6 +384,7 @@ void Fetch::landed(const ucx::Landed& news, Time now) {
     if (!is_corrupt) continue;
     log(Level::kWarning, "an object from peer {} failed its checksum", offer.link->address().text());
     ++fetches_.counters.corrupt_pulls;
+    offer.damaged.insert(item.entry);
     if (report.indices.size() < KVS_KEYS_MAX) report.indices.push_back(item.peer_entry);
   }
   if (!report.indices.empty() && offer.state == Offer::State::kLeased) offer.link->send(std::move(report), now);
@@ -367,7 +392,10 @@ void Fetch::landed(const ucx::Landed& news, Time now) {
 
   offer.is_transferring = false;
   --transfers_;
-  if (offer.landed < offer.items.size()) note(KVS_PEER_FAILED);
+  if (offer.landed < offer.items.size()) {
+    note(KVS_PEER_FAILED);
+    offer.has_failed = true;
+  }
   for (; offer.landed < offer.items.size(); ++offer.landed)
     items_[offer.items[offer.landed]].state = Item::State::kFailed;
   const bool is_same_link = offer.state == Offer::State::kLeased;
@@ -390,7 +418,10 @@ void Fetch::commit(Time now) {
         item.state = Item::State::kFailed;
       }
     }
-    if (item.state == Item::State::kFailed && !each_) break;
+    if (item.state == Item::State::kFailed) {
+      if (!each_ && !has_other_sources()) return end(KVS_OK, now);
+      first_failed_key_ = std::min(first_failed_key_, item.entry / spaces_.size());
+    }
     if (item.state == Item::State::kLanded) {
       const Arrival arrival{.batch_size = static_cast<uint32_t>(items_.size()),
                             .ends_batch = committed_ + spaces_.size() >= items_.size(),
@@ -402,8 +433,38 @@ void Fetch::commit(Time now) {
     store_.objects.unpin(std::exchange(item.slot, kNoSlot));
     fetches_.claims.erase(fetches_.claims.find(item.identity));
   }
-  if (committed_ < items_.size()) final_keys_ = items_[committed_].entry / spaces_.size();
-  if (committed_ == items_.size() || items_[committed_].state == Item::State::kFailed) end(KVS_OK, now);
+  if (committed_ == items_.size()) return end_round(now);
+  const size_t next_key = items_[committed_].entry / spaces_.size();
+  final_keys_ = has_other_sources() ? std::min(next_key, first_failed_key_) : next_key;
+}
+
+// The same throughout a round.
+bool Fetch::has_other_sources() const { return round_ + 1 < kRoundsMax && (offers_.size() > 1 || leads_.spares); }
+
+// Each round rules a source or a copy out, or brings objects, so the rounds come to an end.
+void Fetch::end_round(Time now) {
+  const bool has_failures = first_failed_key_ != SIZE_MAX;
+  const bool has_more =
+      std::ranges::any_of(offers_, [](const Offer& offer) { return offer.cut_by != KVS_OK && !offer.items.empty(); });
+  if (has_failures ? !has_other_sources() : !has_more || round_ + 1 >= kRoundsMax) return end(KVS_OK, now);
+  if (transfers_ != 0) return;
+
+  ++round_;
+  phase_ = Phase::kAsking;
+  asking_deadline_ = now + (deadline_ - now) / 2;
+  first_failed_key_ = SIZE_MAX;
+  items_.clear();
+  committed_ = 0;
+  for (Offer& offer : offers_)
+    offer = {.link = offer.link, .has_failed = offer.has_failed, .damaged = std::move(offer.damaged)};
+  const auto spares = std::exchange(leads_, {}).spares;
+  for (const auto& link : spares&& has_failures ? spares(now) : std::vector<std::shared_ptr<Link>>()) {
+    if (offer_of(*link) == nullptr) offers_.push_back({.link = link});
+  }
+  take_local(true);
+  sort_keys();
+  for (Offer& offer : offers_) ask(offer, now);
+  plan(now);
 }
 
 void Fetch::end(kvs_status why, Time now) {
@@ -433,11 +494,14 @@ void Fetch::end(kvs_status why, Time now) {
   for (size_t entry = final_keys_ * ranks; !each_ && entry < lease_.entries.size(); ++entry) {
     if (lease_.entries[entry] != kNoSlot) store_.holds.set(lease_, entry, kNoSlot);
   }
-  const auto hits_among = [&](const std::vector<size_t>& keys) -> size_t {
-    return std::ranges::count_if(keys, [&](size_t key) { return each_ ? is_whole(key) : key < final_keys_; });
-  };
-  const size_t pulled = hits_among(missing_), recalled = hits_among(recalled_);
-  lease_.shortfall = pulled == missing_.size() && recalled == recalled_.size() ? KVS_OK : shortfall_;
+  size_t pulled = 0, recalled = 0;
+  for (const size_t key : wanted_) {
+    if (each_ ? !is_whole(key) : key >= final_keys_) continue;
+    ++(std::ranges::count(std::span(lease_.origins).subspan(key * ranks, ranks), Extent::kPulled) != 0 ? pulled
+                                                                                                       : recalled);
+  }
+  for (const Offer& offer : offers_) note(offer.cut_by);
+  lease_.shortfall = pulled + recalled == wanted_.size() ? KVS_OK : shortfall_;
   fetches_.counters.shortfalls += lease_.shortfall != KVS_OK ? 1 : 0;
   if (peek_) return;
   fetches_.counters.keys_pulled += pulled;

@@ -1,9 +1,10 @@
 // The task behind one lock that missed: ask the peers, plan, pull from them and the disk, and add what lands to the
-// lease, in order.
+// lease, in order. If a source fails, or a peer has more on its disk, another round does the same for what is left.
 //
 // A fetch outlives its lease for as long as one of its transfers may still write to the arena.
 #pragma once
 
+#include <set>
 #include <unordered_set>
 
 #include "sidecar/allowance.h"
@@ -100,6 +101,11 @@ class Fetch final : public Job {
     std::vector<size_t> items;  // In the order of its transfer.
     size_t landed = 0;
     bool is_transferring = false;
+    kvs_status cut_by = KVS_OK;  // Why the peer's disk gave less than it has.
+
+    // These outlast a round.
+    bool has_failed = false;
+    std::set<size_t> damaged;  // Entries of our lease.
   };
   // One object to pull.
   struct Item {
@@ -114,6 +120,11 @@ class Fetch final : public Job {
     State state = State::kFlying;
   };
 
+  // Of its leases at peers, which is another in each round.
+  [[nodiscard]] uint64_t remote_id() const { return id() + round_; }
+  // Sorts the keys that the lease lacks into missing_ and recalled_.
+  void sort_keys();
+  void ask(Offer& offer, Time now);
   Offer* offer_of(const Link& link);
   void send_lock(Offer& offer, Time now);
   void send_unlock(Offer& offer, Time now);
@@ -133,12 +144,14 @@ class Fetch final : public Job {
   void pull(Time now);
   void read(Offer& offer, Time now);
   void commit(Time now);
+  [[nodiscard]] bool has_other_sources() const;
+  void end_round(Time now);
   // Stops at what the lease has now. The lease is not touched again.
   void end(kvs_status why, Time now);
   void give_back();
 
   Fetches& fetches_;
-  Shared* shared_ = nullptr;  // Null if it asks no peer.
+  Shared* shared_ = nullptr;  // Null if it may ask no peer.
   Allowance* allowance_;
   disk::Tier* disk_;  // Null unless it is in use, and then the first offer is its.
   Store& store_;
@@ -154,8 +167,11 @@ class Fetch final : public Job {
   Phase phase_ = Phase::kAsking;
   kvs_status shortfall_;
   size_t final_keys_ = 0;
-  std::vector<size_t> missing_;   // The keys that the peers were asked for.
-  std::vector<size_t> recalled_;  // Those that the arena lacked, and the disk made whole.
+  std::vector<size_t> wanted_;  // The keys that the arena lacked at first.
+  uint64_t round_ = 0;
+  size_t first_failed_key_ = SIZE_MAX;  // In this round.
+  std::vector<size_t> missing_;         // The keys that the peers were asked for.
+  std::vector<size_t> recalled_;        // Those that the arena lacked, and the disk made whole.
   std::vector<Offer> offers_;
   bool is_seeking_ = false;
   std::vector<size_t> sought_;  // As entries of a peer's lease.

@@ -41,6 +41,9 @@ struct Hold {
   std::vector<uint32_t> records;
   uint64_t bytes = 0;  // Of its objects.
 
+  std::string_view
+      verb;  // That made it for a session, or empty after a restart. Only the same verb may use its id again.
+
   // How a lease's task went. A restart forgets these.
   uint64_t started_us = 0;
   kvs_status shortfall = KVS_OK;

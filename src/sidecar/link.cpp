@@ -38,9 +38,10 @@ bool Link::wake(Time now) {
   return state_ == State::kConnecting || (state_ == State::kUp && now >= rest_until_);
 }
 
-void Link::retry(Time now) {
-  retry_at_ = now;
+bool Link::retry(Time now) {
+  const bool was_due = std::exchange(retry_at_, now) <= now + kAfterRefusal;
   if (state_ == State::kSilent && now - dialed_ > kRefusalLongest) dial(State::kSilent, now);
+  return was_due;
 }
 
 bool Link::send(Request request, Time now) {

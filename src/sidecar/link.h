@@ -68,8 +68,8 @@ class Link {
 
   // Connects if that is due, and returns whether a lock should count on this link.
   bool wake(Time now);
-  // Some peer has just started, and it may be this one.
-  void retry(Time now);
+  // Some peer has just started, and it may be this one. Returns false if the link was resting for a longer while.
+  bool retry(Time now);
   // Returns false if it is not up, or too much is queued.
   bool send(Request request, Time now);
   // A lease at the peer lasts this long, and is renewed once in each timeout.

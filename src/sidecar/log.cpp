@@ -1,6 +1,7 @@
 #include "sidecar/log.h"
 
 #include <fmt/chrono.h>
+#include <poll.h>
 #include <ucs/debug/log_def.h>
 
 #include <boost/mpl/integral_c.hpp>
@@ -31,9 +32,11 @@ using logging::trivial::severity;
 
 constexpr unsigned kLinesOfAKindMax = 100, kTallyLinesMax = 10;
 constexpr std::chrono::seconds kRationPeriod{60};
+// A pipe that has any room takes PIPE_BUF bytes without waiting. JSON can double a message.
+constexpr size_t kMessageBytesMost = PIPE_BUF / 2 - 128;
 
 bool logs_json = false;
-std::mutex rations_mutex;
+std::mutex log_mutex;
 std::map<const void*, Ration> rations;
 
 void format_line(const logging::record_view& record, logging::formatting_ostream& line) {
@@ -48,6 +51,12 @@ void format_line(const logging::record_view& record, logging::formatting_ostream
   } else {
     line << time << ' ' << level << ' ' << message;
   }
+}
+
+// Whoever reads standard error may have stalled, and nothing may wait for that.
+bool has_room_for_a_line() {
+  pollfd out{.fd = STDERR_FILENO, .events = POLLOUT};
+  return poll(&out, 1, 0) != 0;
 }
 
 // UCX keeps its own way with a fatal error, and with what only UCX_LOG_LEVEL turns on.
@@ -80,10 +89,10 @@ void start_log(bool as_json) {
 }
 
 void write_log(Level level, const void* kind, std::string line) {
-  std::unique_lock lock(rations_mutex);
+  const std::scoped_lock lock(log_mutex);
   const unsigned left = rations[kind].take(kLinesOfAKindMax);
-  lock.unlock();
-  if (left == 0) return (void)++log_lines_dropped;
+  if (left == 0 || !has_room_for_a_line()) return (void)++log_lines_dropped;
+  if (line.size() > kMessageBytesMost) line.replace(kMessageBytesMost, std::string::npos, "...");
   if (left == 1) line += " (for up to a minute, more like this are dropped)";
   const auto boost_level =
       static_cast<logging::trivial::severity_level>(logging::trivial::debug + static_cast<int>(level));
@@ -92,7 +101,7 @@ void write_log(Level level, const void* kind, std::string line) {
 
 void log_failure(const std::string& cause) {
   if (logs_json) return log(Level::kError, "{}", cause);
-  (void)std::fprintf(stderr, "kvsided: %s\n", cause.c_str());
+  if (has_room_for_a_line()) (void)std::fprintf(stderr, "kvsided: %s\n", cause.c_str());
 }
 
 unsigned Ration::take(unsigned most) {

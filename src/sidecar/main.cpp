@@ -1,13 +1,14 @@
 // kvsided: starts the parts in order, and turns the loop until it is told to stop.
 #include <malloc.h>
-#include <sys/resource.h>
 #include <sys/signalfd.h>
 
 #include <boost/algorithm/string/replace.hpp>
 #include <csignal>
 
 #include "base/size.h"
+#include "sidecar/descriptors.h"
 #include "sidecar/directory.h"
+#include "sidecar/file_watch.h"
 #include "sidecar/monitor/http.h"
 #include "sidecar/service.h"
 #include "sidecar/supervisor.h"
@@ -48,14 +49,6 @@ class StopSignals {
 
 struct Stopped : std::exception {};
 
-// Each client takes a few descriptors, and the usual soft limit is only 1,024.
-void raise_file_limit() {
-  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    limit.rlim_cur = limit.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &limit);
-  }
-}
-
 // One word for a shell, on one line. In double quotes, a "$" could turn the path into that of another cache.
 std::string shell_word(const std::string& text) {
   if (printable(text) == text) return "'" + boost::replace_all_copy(text, "'", R"('\'')") + "'";
@@ -75,7 +68,20 @@ void finish_writes(disk::Tier& tier, StopSignals& stop) {
   _exit(kExitFailed);
 }
 
-void serve(const Config& config, const std::optional<Peers::Place>& place, Directory& directory, disk::Folder* folder,
+enum class Next { kExit, kStart, kStartEmpty };
+
+// Without the lock file, nobody could tell which clients still read the arena, so that too takes a new one.
+Next after_loss(const Paths& paths, const std::vector<std::filesystem::path>& lost) {
+  if (!std::filesystem::exists(paths.dir))
+    throw Error(KVS_SYSTEM, "the directory {:?} was removed", paths.dir.native());
+  const bool is_cache_lost = std::ranges::any_of(
+      lost, [&](const auto& file) { return file == paths.arena || file == paths.records || file == paths.lock; });
+  log(Level::kError, "{:?} was removed or replaced: starting again{}", lost.front().native(),
+      is_cache_lost ? ", with an empty arena" : "");
+  return is_cache_lost ? Next::kStartEmpty : Next::kStart;
+}
+
+Next serve(const Config& config, const std::optional<Peers::Place>& place, Directory& directory, disk::Folder* folder,
            StopSignals& stop, std::optional<Http>& http) {
   Records& records = directory.records();
   Store store(records, directory.index(), config.eviction);
@@ -113,26 +119,25 @@ void serve(const Config& config, const std::optional<Peers::Place>& place, Direc
   log(Level::kInfo, "ready in {:?}: {} objects, {} of {} used", directory.paths().dir.native(),
       store.objects.totals().objects, format_size(store.objects.totals().bytes_used), format_size(config.size));
 
+  const Paths& paths = directory.paths();
+  std::vector needed{paths.arena, paths.records, paths.lock, paths.index, paths.socket, paths.events};
+  if (folder != nullptr) needed.push_back(folder->path());
+  FileWatch watch(reactor, needed);
   Supervisor supervisor;
-  while (!stopping) {
-    const Time now = Clock::now();
-    reactor.turn(std::min(service.tick(now), supervisor.tick(now)));
+  std::vector<std::filesystem::path> lost;
+  for (Time now = Clock::now(); !stopping && (lost = watch.lost(now)).empty(); now = Clock::now()) {
+    reactor.turn(std::min({service.tick(now), supervisor.tick(now), watch.next_check()}));
   }
   if (http) http->phase = Http::Phase::kStopping;
   if (tier) finish_writes(*tier, stop);
+  if (!stopping) return after_loss(paths, lost);
   log(Level::kInfo,
       "stopped; the cache still holds {} of memory for the next start. To free it: kvsided --dir {} --free",
-      format_size(config.size), shell_word(directory.paths().dir));
+      format_size(config.size), shell_word(paths.dir));
+  return Next::kExit;
 }
 
-void run(const Config& config) {
-  StopSignals stop;
-  log_level = config.log_level;
-  start_log(config.logs_json);
-  raise_file_limit();
-  if (config.free && !std::filesystem::exists(Paths(config.dir).lock)) {
-    return log(Level::kInfo, "there is no cache in {:?}", Paths(config.dir).dir.native());
-  }
+Next start(const Config& config, StopSignals& stop, bool starts_empty) {
   const auto place = config.listen ? std::optional<Peers::Place>(config) : std::nullopt;
   const auto check_stop = [&] {
     if (stop.arrived()) throw Stopped();
@@ -140,8 +145,9 @@ void run(const Config& config) {
   Directory directory(config, check_stop);
   if (config.free) {
     directory.discard();
-    return log(Level::kInfo, "discarded the cache in {:?}; its memory is free once no client maps it",
-               directory.paths().dir.native());
+    log(Level::kInfo, "discarded the cache in {:?}; its memory is free once no client maps it",
+        directory.paths().dir.native());
+    return Next::kExit;
   }
   if (place) place->check_port();
   std::optional<Http> http;
@@ -149,12 +155,26 @@ void run(const Config& config) {
   std::optional<disk::Folder> folder;
   if (!config.disk.empty()) folder.emplace(config.disk, config.lock_wait, config.wipe, check_stop);
   if (folder && config.wipe) folder->wipe();
+  if (starts_empty) directory.discard();
   const bool is_new = directory.open();
   try {
-    serve(config, place, directory, folder ? &*folder : nullptr, stop, http);
+    return serve(config, place, directory, folder ? &*folder : nullptr, stop, http);
   } catch (...) {
     if (is_new && directory.records().objects.count() == 0) directory.discard();
     throw;
+  }
+}
+
+void run(Config config) {
+  StopSignals stop;
+  log_level = config.log_level;
+  start_log(config.logs_json);
+  budget_descriptors();
+  if (config.free && !std::filesystem::exists(Paths(config.dir).lock)) {
+    return log(Level::kInfo, "there is no cache in {:?}", Paths(config.dir).dir.native());
+  }
+  for (Next next = Next::kStart; next != Next::kExit; config.wipe = false) {
+    next = start(config, stop, next == Next::kStartEmpty);
   }
 }
 

@@ -6,6 +6,9 @@
 namespace kvside {
 namespace {
 
+// A record is free only once its objects have been swept, so namespaces make way this much before the limit.
+constexpr size_t kRecordsKeptFree = KVS_RANKS_MAX;
+
 uint32_t seal_of(NamespaceId id, std::string_view text) { return identity(id, text); }
 
 bool is_whole(const NamespaceRecord& record, uint32_t number) {
@@ -38,6 +41,7 @@ NamespaceId Namespaces::open(std::string_view name, std::string_view layout) {
   NamespaceId id = find(name, layout);
   if (id == kNoNamespace) id = create(name);
   agree(id, layout);
+  usage_[namespace_slot(id)].last_opened = ++opens_;
   return id;
 }
 
@@ -68,6 +72,23 @@ void Namespaces::retire(NamespaceId id) {
   fault("namespace.retired");
   by_name_.erase(record.name());
   collect(namespace_slot(id));
+}
+
+NamespaceId Namespaces::to_evict() {
+  if (evictions_owed_ == 0) return kNoNamespace;
+  --evictions_owed_;
+  NamespaceId victim = kNoNamespace;
+  uint64_t oldest = UINT64_MAX;
+  for (uint32_t number = 1; number < table_.count(); ++number) {
+    const Usage& usage = usage_[number];
+    const bool is_kept = usage.tenant != kNoTenant || usage.bytes_pinned != 0 || usage.records != usage.objects;
+    // Where all the others are kept, the newest must not take turns at being flushed.
+    const bool is_recent = usage.last_opened != 0 && usage.last_opened + kRecordsKeptFree > opens_;
+    if (usage.last_opened >= oldest || is_kept || is_recent || table_[number].state != State::kLive) continue;
+    oldest = usage.last_opened;
+    victim = table_[number].id;
+  }
+  return victim;
 }
 
 bool Namespaces::is_live(NamespaceId id) const {
@@ -108,6 +129,9 @@ void Namespaces::close_tenant(TenantId id) {
 }
 
 NamespaceId Namespaces::create(std::string_view name) {
+  // Two for one, so that it gets back below the mark.
+  const size_t beyond = std::max(by_name_.size() + kRecordsKeptFree + 2, size_t{kNamespacesMax}) - kNamespacesMax;
+  evictions_owed_ = std::min(evictions_owed_ + 2, beyond);
   uint32_t number = table_.take();
   if (number == 0) {
     retire_empty();

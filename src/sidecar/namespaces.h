@@ -24,6 +24,7 @@ class Namespaces {
     uint64_t bytes = 0, bytes_pinned = 0;
     TenantId tenant = kNoTenant;
     bool is_on_disk = false;
+    uint64_t last_opened = 0;  // In calls of open().
 
     [[nodiscard]] bool is_unused() const { return records == 0 && !is_on_disk; }
   };
@@ -36,6 +37,10 @@ class Namespaces {
   // Sets the layout if there is none yet. False if there is another.
   bool agree(NamespaceId id, std::string_view layout);
   void retire(NamespaceId id);
+
+  // Near the limit, the namespace that should make way for new ones: the one that has been idle for longest.
+  // kNoNamespace if none need go, or each has terms, a pin or a writer.
+  NamespaceId to_evict();
 
   [[nodiscard]] bool is_live(NamespaceId id) const;
   // Whether a retired namespace has lost all its objects.
@@ -63,6 +68,8 @@ class Namespaces {
   Table<NamespaceRecord>& table_;
   std::unordered_map<std::string_view, NamespaceId> by_name_;
   std::vector<Usage> usage_ = std::vector<Usage>(kNamespacesMax);
+  uint64_t opens_ = 0;
+  size_t evictions_owed_ = 0;
 };
 
 }  // namespace kvside

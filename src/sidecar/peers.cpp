@@ -118,7 +118,10 @@ void Peers::handle(const Request& request, const Caller& caller) {
   }
   if (request.verb == "open") check_may_send();
   if (request.verb == "hello") {
-    for (const auto& link : links_.all()) link->retry(now);
+    for (const auto& link : links_.all()) {
+      // The caller may be a peer that was away. Two nodes that cannot agree must not call each other for ever.
+      if (link->retry(now) && link->use == Link::Use::kLocks) link->wake(now);
+    }
   } else if (const auto link = request.role.empty() ? nullptr : links_.find(request.session)) {
     link->role = parse_role(request.role).value_or("");
   }

@@ -102,7 +102,9 @@ void Service::handle(const Request& request, const Caller& caller) {
   }
   const auto* verb = std::ranges::find(kVerbs, request.verb, &Verb::first);
   if (verb == kVerbs.end()) throw Error(KVS_INVALID, "there is no verb {:?}", request.verb.substr(0, kVerbBytesShown));
+  made_.reset();
   (this->*verb->second)(request, caller);
+  if (Hold* hold = made_ ? store_.holds.find(*made_) : nullptr) hold->verb = verb->first;
   counters_.verbs[verb->first].add(Clock::now() - arrived);
 }
 
@@ -131,9 +133,15 @@ Session& Service::session_of(const Request& request) {
 HoldId Service::new_hold(const Request& request) {
   const HoldId id{request.session, request.id};
   if (request.id == 0) throw Error(KVS_INVALID, "{} needs an id above 0", request.verb);
-  if (session_of(request).has_released(request.id) && store_.holds.find(id) == nullptr) {
+  const Session& session = session_of(request);
+  const Hold* hold = store_.holds.find(id);
+  if (hold == nullptr && session.has_released(request.id)) {
     throw Error(KVS_STALE, "the session has released {} or many later ids; use a new one", request.id);
   }
+  if (hold != nullptr && !hold->verb.empty() && hold->verb != request.verb) {
+    throw Error(KVS_INVALID, "the id {} is in use, by a {}", request.id, hold->verb);
+  }
+  made_ = id;
   return id;
 }
 
@@ -455,6 +463,11 @@ Time Service::tick(Time now) {
     next_liveness_check_ = now + kLivenessInterval;
   }
   bool has_work = release_ended();
+  if (const NamespaceId idle = store_.namespaces.to_evict(); idle != kNoNamespace) {
+    log(Level::kInfo, "evicted the namespace {:?}, to make way for newer ones", store_.namespaces[idle].name());
+    store_.objects.flush(idle);
+    has_work = true;
+  }
   has_work |= store_.objects.sweep();
 
   if (peers_ != nullptr) peers_->tick(now);

@@ -82,6 +82,7 @@ class Service {
   Desk desk_;
   std::optional<Inlet> inlet_;
   LockCounters counters_;
+  std::optional<HoldId> made_;  // What new_hold() gave the request that is being handled.
   Time started_ = Clock::now(), next_liveness_check_;
 };
 

@@ -34,9 +34,18 @@ void check(kvs_status status) {
 }
 
 Connection::Connection(const Endpoint& endpoint) : space_name_(endpoint.space) {
-  const kvs_options options{.struct_size = sizeof(kvs_options), .timeout_ms = endpoint.timeout_ms};
+  kvs_options options{.struct_size = sizeof(kvs_options), .timeout_ms = endpoint.timeout_ms};
   kvs_client* client = nullptr;
-  check(kvs_connect(endpoint.dir.empty() ? nullptr : endpoint.dir.c_str(), &options, &client));
+  const auto connect = [&] {
+    return kvs_connect(endpoint.dir.empty() ? nullptr : endpoint.dir.c_str(), &options, &client);
+  };
+  kvs_status status = connect();
+  // The operator must still be able to see who has all the sessions.
+  if (status == KVS_LIMIT) {
+    options.flags = KVS_CONNECT_LAZY;
+    status = connect();
+  }
+  check(status);
   client_.reset(client);
 }
 

@@ -56,26 +56,35 @@ void Desk::send(HoldId id, const Request& request, const Caller& caller) {
     throw Error(KVS_INVALID, "the group {:?} has no member {:?}", queue.note.name, member);
   }
   const std::vector<NamespaceId> spaces = store_.open_spaces(request);
-  std::vector<Slot> objects = store_.find({spaces, request.keys, true});
+  const std::vector<Slot> objects = store_.find({spaces, request.keys, true});
   if (const auto miss = std::ranges::find(objects, kNoSlot); miss != objects.end()) {
     const size_t entry = miss - objects.begin();
     throw Error(KVS_NOT_FOUND, "the key {:?} is not stored on this node, in the namespace {:?}",
                 as_view(request.keys[entry / spaces.size()]), as_view(request.namespaces[entry % spaces.size()]));
   }
-  // The objects stay while the sender waits, and the hold goes with the attempt.
-  if (store_.repeated(id, HoldKind::kTask) == nullptr) {
-    store_.holds.add(
-        {.owner = id.owner, .id = id.id, .created_unix_ms = unix_ms(), .ranks = 1, .kind = HoldKind::kTask},
-        std::move(objects));
+  // The objects stay while the sender waits, and the hold goes with the attempt. A repeat shares the hold, unless it
+  // names other objects: then the earlier attempt is given up.
+  const auto own_hold = [&store = store_, id, objects]() -> const Hold* {
+    const Hold* hold = store.holds.find(id);
+    return hold != nullptr && hold->verb == "send" && hold->entries == objects ? hold : nullptr;
+  };
+  if (store_.repeated(id, HoldKind::kTask) != nullptr && own_hold() == nullptr) store_.release(id);
+  if (own_hold() == nullptr) {
+    store_.holds
+        .add({.owner = id.owner, .id = id.id, .created_unix_ms = unix_ms(), .ranks = 1, .kind = HoldKind::kTask},
+             objects)
+        .verb = "send";
   }
-  const std::shared_ptr<void> holding(nullptr, [&store = store_, id](void* /*none*/) { store.release(id); });
+  const std::shared_ptr<void> holding(nullptr, [&store = store_, id, own_hold](void* /*none*/) {
+    if (own_hold() != nullptr) store.release(id);
+  });
 
   const Request kept{
       .namespaces = request.namespaces, .layouts = request.layouts, .each = request.each, .ticket = request.ticket};
   hub_.await(router_, caller, queue, wait_of(request),
              [=, this, frame = encode(kept), holding = holding, ticket = slip.id](Queue& into, bool is_last) {
                if (queues_.state_of(into, ticket) == KVS_TICKET_UNKNOWN) {
-                 const Hold* hold = store_.holds.find(id);
+                 const Hold* hold = own_hold();
                  if (hold == nullptr) throw Error(KVS_CANCELLED, "the sender has given up");
                  if (into.is_full() && !is_last) return false;
                  if (into.is_full()) {
@@ -139,6 +148,7 @@ void Desk::send_delivery(const Caller& caller, const Ticket& ticket) {
               .keys = queues_.keys_of(ticket),
               .ticket = slip};
   for (const NamespaceRecord* space : queues_.spaces_of(ticket)) reply.namespaces.push_back(as_bytes(space->name()));
+  reply.namespaces.resize(ticket.ranks(), as_bytes(""));
   router_.send(caller, std::move(reply));
 }
 

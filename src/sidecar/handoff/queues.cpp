@@ -54,16 +54,34 @@ void Queues::adopt_ticket(Hold& hold) {
   last_number_ = std::max({last_number_, hold.about.id, note.place, note.turn});
   Queue* queue = is_read && by_id_.contains(note.queue) ? by_id_[note.queue] : nullptr;
   if (queue == nullptr || state_of(*queue, note.id) != KVS_TICKET_UNKNOWN) return store_.holds.release(hold);
-  if (std::ranges::count(hold.entries, kNoSlot) != (note.has_header ? 0 : 1)) {
+  Hold* kept = &hold;
+  const bool lacks_something = std::ranges::count(hold.entries, kNoSlot) != (note.has_header ? 0 : 1) ||
+                               note.has_header == (hold.entries.back() == kNoSlot);
+  if (lacks_something || (hold.entries.size() == 1 && !note.has_header && note.cause.empty())) {
     ++records_.damaged;
-    ledger_.add(queue->id(), note.id, note.path.empty() ? KVS_TICKET_DROPPED : KVS_TICKET_WAITING);
-    return store_.holds.release(hold);
+    if (!note.path.empty()) {  // The queue before this one still has it whole.
+      ledger_.add(queue->id(), note.id, KVS_TICKET_WAITING);
+      return store_.holds.release(hold);
+    }
+    kept = &make_empty_exception(hold, note);
   }
-  Ticket& ticket = tickets_.emplace(hold.about.id, Ticket{std::move(note), &hold, queue}).first->second;
+  Ticket& ticket = tickets_.emplace(kept->about.id, Ticket{std::move(note), kept, queue}).first->second;
   if (ticket.note.session != 0 && store_.holds.find({ticket.note.session, ticket.note.lease}) == nullptr)
     take_back(ticket);
   if (queue->note.is_ordered) queue->note.last_numbered = std::max(queue->note.last_numbered, ticket.note.sequence);
   index(ticket, true);
+}
+
+Hold& Queues::make_empty_exception(Hold& damaged, TicketNote& note) {
+  HoldRecord::Description about = damaged.about;
+  about.ranks = 1;
+  store_.holds.release(damaged);
+  note.has_header = false;
+  note.session = note.lease = 0;
+  note.legs.clear();
+  note.outcome = by_id_[note.queue]->holds_exceptions() ? 0 : KVS_TICKET_EXCEPTION;
+  note.cause = "its records were damaged, so its keys and header are lost";
+  return store_.holds.add(about, {kNoSlot}, to_note(note));
 }
 
 // ---- Queues ----
@@ -247,11 +265,11 @@ std::vector<kvs_bytes> Queues::keys_of(const Ticket& ticket) const {
   return keys;
 }
 
-// With no keys, it has one rank, and its first entry is the header.
+// With no keys, it has one rank, and its first entry is the header. One that was damaged has neither.
 std::vector<const NamespaceRecord*> Queues::spaces_of(const Ticket& ticket) const {
   std::vector<const NamespaceRecord*> spaces;
   for (const Slot slot : std::span(ticket.hold->entries).first(ticket.objects().empty() ? 1 : ticket.ranks())) {
-    spaces.push_back(store_.namespaces.at(store_.objects[slot].space));
+    if (slot != kNoSlot) spaces.push_back(store_.namespaces.at(store_.objects[slot].space));
   }
   return spaces;
 }
@@ -309,7 +327,7 @@ void Queues::update(Ticket& ticket, const std::function<void(Ticket&)>& edit) {
 }
 
 void Queues::deliver(Ticket& ticket, HoldId lease) {
-  store_.lease(lease, {ticket.objects().begin(), ticket.objects().end()}, ticket.ranks(), unix_ms());
+  store_.lease(lease, {ticket.objects().begin(), ticket.objects().end()}, ticket.ranks(), unix_ms()).verb = "take";
   if (ticket.note.deliveries != 0 && !ticket.queue->holds_exceptions()) ++ticket.queue->counters.redeliveries;
   update(ticket, [&](Ticket& same) {
     same.note.session = lease.owner;

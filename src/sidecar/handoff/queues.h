@@ -144,6 +144,7 @@ class Queues {
 
  private:
   void adopt_ticket(Hold& hold);
+  Hold& make_empty_exception(Hold& damaged, TicketNote& note);
   Ticket& add(Queue& queue, const Slip& slip, std::vector<Slot> entries, size_t ranks, bool unchained);
   void index(Ticket& ticket, bool is_added);
   void time(const Ticket& ticket, kvs_ticket_state outcome);
