@@ -68,7 +68,7 @@ TEST(ApiAlone, ConnectFailsClearlyOrWaitsForTheSidecar) {
   EXPECT_TRUE(is_refused(kvs_connect(sidecar.dir().c_str(), &options, &client), KVS_TIMEOUT, sidecar.dir()));
   EXPECT_EQ(client, nullptr);
   EXPECT_TRUE(is_refused(kvs_connect(std::string(200, 'd').c_str(), &options, &client), KVS_INVALID, "shorter"));
-  options.flags = 2;
+  options.flags = 1U << 31U;
   EXPECT_TRUE(is_refused(kvs_connect(sidecar.dir().c_str(), &options, &client), KVS_INVALID, "flag"));
   sidecar.start();
   EXPECT_EQ(early.get(), 0);

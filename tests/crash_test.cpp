@@ -4,6 +4,7 @@
 #include <future>
 
 #include "harness.h"
+#include "protocol/order.h"
 #include "rig/handoff.h"
 #include "rig/transfer.h"
 
@@ -17,7 +18,10 @@ class CrashTest : public testing::TestWithParam<std::string_view> {
   static constexpr size_t kSize = 20 * kKiB, kPulledSize = 200 * kKiB;
   static constexpr int64_t kCrashesMax = 4;
 
-  CrashTest() { victim_.flags.insert(victim_.flags.end(), {"--max-objects", "1024"}); }
+  CrashTest() {
+    victim_.flags.insert(victim_.flags.end(),
+                         {"--max-objects", "1024", "--operator", Order(operators_key_, "", 0).signer()});
+  }
 
   // Restarts the victim after each crash. The next one comes at a later pass of the point.
   void revive() {
@@ -70,6 +74,20 @@ class CrashTest : public testing::TestWithParam<std::string_view> {
           [&] { return status_of([&] { rig::Task::transfer(client, object, block).succeed(); }) == KVS_OK; }));
       EXPECT_TRUE(cache.bytes() == pattern("far0", kPulledSize));
     }
+    {
+      const rig::Cache cache(far, "cache", {1, 1, 1, kPulledSize});
+      const rig::Part object{.peer = victim_port_.address(), .keys = {"near0"}}, block{.id = cache.id, .blocks = {0}};
+      EXPECT_TRUE(
+          eventually([&] { return status_of([&] { rig::Task::transfer(far, object, block).succeed(); }) == KVS_OK; }));
+      EXPECT_TRUE(cache.bytes() == pattern("near0", kPulledSize));
+    }
+    {
+      const Scratch scratch;
+      const std::string key = scratch.write("key", boost::algorithm::hex(operators_key_));
+      // The other node has no operator, and refuses.
+      const Outcome flush = kvctl(victim_, {"--timeout", "20", "-n", "ordered", "flush", "--cluster", "--key", key});
+      EXPECT_TRUE(contains(flush.out, victim_port_.address() + "\tok"));
+    }
 
     {
       const rig::Queue in(client, "in", {}), out(far, "out", {});
@@ -117,6 +135,7 @@ class CrashTest : public testing::TestWithParam<std::string_view> {
     EXPECT_EQ(client.put({"whole"}, {std::string(4 * kMiB, 'w')}), KVS_OK);
   }
 
+  std::string operators_key_ = std::string(32, 'k');
   Faults faults_;
   int64_t crashes_ = 0;
   Port victim_port_, other_port_;

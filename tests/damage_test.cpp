@@ -61,6 +61,19 @@ TEST(Damage, TheDisksCopyTakesThePlaceOfTheArenas) {
   EXPECT_EQ(lease.result().disk_hits, 1);
 }
 
+TEST(Damage, TheDisksWriterKeepsNoDamagedObject) {
+  DiskNode node({"--size", "1MiB"}, "64MiB", Sidecar::Start::kLater);
+  const Words with_disk = std::exchange(node.flags, {"--size", "1MiB"});
+  node.start();
+  const Client client(node.dir());
+  client.store({"good", "bad"}, kBlock);
+  flip_bit(client, "bad");
+  node.flags = with_disk;
+  node.restart();
+  EXPECT_TRUE(eventually([&] { return client.stat("corrupt_objects") == 1; }));
+  EXPECT_EQ(client.list(), Words{"good"});
+}
+
 TEST(Damage, ATicketWithADamagedHeaderBecomesAnException) {
   const Port port, far_port;
   const Sidecar sidecar(patient_peer_flags("1MiB", port, {})), far(patient_peer_flags("1MiB", far_port, {}));

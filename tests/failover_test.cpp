@@ -93,6 +93,7 @@ TEST(Failover, APrefixOnAPeersDiskComesWholeThroughItsSmallArena) {
   const Port near_port, far_port;
   DiskNode far(patient_peer_flags("2MiB", far_port, {}));
   DiskNode::store(Client(far.dir()), kKeys, kBlock);
+  far.reboot();
   const Sidecar near(patient_peer_flags("8MiB", near_port, {&far_port}));
   const Client client(near.dir());
   EXPECT_TRUE(holds_patterns(client.lock(kKeys), kKeys, kBlock));

@@ -1,8 +1,8 @@
 // The command-line contract, as a script sees it.
+#include <kvside_sharing.h>
+
 #include <fstream>
 #include <nlohmann/json.hpp>
-
-#include <kvside_sharing.h>
 
 #include "harness.h"
 

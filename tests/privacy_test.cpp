@@ -121,6 +121,21 @@ TEST_F(ForeignSidecar, ItServesTheGroupThatItWasOpenedTo) {
   EXPECT_EQ(can_use(kAnotherUser, kSomeGroup), kAll);
 }
 
+TEST_F(ForeignSidecar, AGroupOfTheSystemVouchesOnlyForADirectoryThatTheClientNames) {
+  const Process shared(of_some_user("kvside", {"--group", std::to_string(kSomeGroup)}));
+  ASSERT_TRUE(is_ready(shared));
+  // In a mount namespace, where the scratch directory is /dev/shm.
+  const auto ping = [&](gid_t group, const std::string& dir) {
+    return run({"unshare", "--mount", "sh", "-ec",
+                R"(chgrp "$1" "$0/kvside"; mount --bind "$0" /dev/shm; KVSIDE_DIR=$2 setpriv --groups "$1" "$3" ping)",
+                scratch_ / "", std::to_string(group), dir, program("kvctl")});
+  };
+  constexpr gid_t kVideo = 44;
+  EXPECT_EQ(ping(kSomeGroup, "").status, 0);
+  EXPECT_TRUE(fails(ping(kVideo, ""), 3, "belongs to user 61001"));
+  EXPECT_EQ(ping(kVideo, "/dev/shm/kvside").status, 0);
+}
+
 TEST_F(ForeignSidecar, ItCannotTakeThePlaceOfOursUnderALiveClient) {
   Process ours(kvsided("cache"));
   const Client client(scratch_ / "cache");

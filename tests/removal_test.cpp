@@ -48,6 +48,11 @@ class ClusterFlush : public testing::Test {
   [[nodiscard]] Outcome flush(const Sidecar& through) const {
     return kvctl(through, {"--json", "--timeout", "30", "flush", "--cluster", "--key", key_});
   }
+  [[nodiscard]] std::string secret() const {
+    std::string key;
+    std::ifstream(key_) >> key;
+    return boost::algorithm::unhex(key);
+  }
 
   Scratch scratch_;
   std::string key_ = scratch_ / "key";
@@ -106,6 +111,10 @@ TEST_F(ClusterFlush, NothingComesFromANodeThatCannotObey) {
   EXPECT_EQ(hits(flushed), 0);
   EXPECT_EQ(kvctl(flushed, {"get", "k0", "--range", "0:8"}).status, 1);
   EXPECT_NE(kvctl(deaf, {"push", "k0", "--to", ports_[0].address()}).status, 0);
+  const rig::Reservation room = client.reserve({"copy"}, kBlock);
+  const rig::Task receive = rig::Task::receive(client, "r", {.id = room.id});
+  EXPECT_EQ(rig::Task::transfer(other, {.keys = {"k0"}}, {.peer = ports_[0].address(), .receive = "r"}).status(),
+            KVS_STALE);
   EXPECT_EQ(client.list(), Words());
   EXPECT_EQ(other.list(), kKeys);
   EXPECT_TRUE(contains(deaf.process().err(), "not started with --operator"));
@@ -124,12 +133,38 @@ TEST_F(ClusterFlush, ANewNodeHitsWhatWasStoredSinceWithItsFirstLock) {
   EXPECT_TRUE(holds_patterns(client.lock(kKeys), kKeys, kBlock));
 }
 
+TEST_F(ClusterFlush, AnOrderFromLongBeforeANodeStartedSparesOnlyWhatItsOwnClientsMade) {
+  const Sidecar node(flags(0, {}));
+  Sidecar missed(flags(1, {}));
+  Client client(node.dir()), other(missed.dir());
+  check(other.use("pulled"));
+  other.store(kKeys, kBlock);
+  missed.restart();
+  Wire peer("tcp://" + ports_[0].address());
+  for (const char* space : {"own", "pulled"}) {
+    check(client.use(space));
+    link(client, ports_[1]);
+    if (client.lock(kKeys).hits() == 0) client.store(kKeys, kBlock);
+    const Order order(secret(), space, unix_ms() - 3'600'000);
+    peer.ask({.verb = "ping", .session = 9, .namespaces = {as_bytes(space)}, .orders = {as_bytes(order.packed())}});
+    EXPECT_EQ(client.lock(kKeys).hits(), space == std::string_view("own") ? kKeys.size() : 0) << space;
+  }
+}
+
+TEST_F(ClusterFlush, ANewNodeKeepsItsPagedCachePublished) {
+  const Sidecar old(flags(0, {})), fresh(flags(1, {}));
+  ASSERT_EQ(flush(old).status, 0);
+  const Client reader(old.dir()), owner(fresh.dir());
+  const rig::Cache source(owner, "pages", {1, 1, 1, kBlock}), target(reader, "pages", source.layout);
+  rig::Task::transfer(reader, {.peer = ports_[1].address(), .cache = "pages", .blocks = {0}},
+                      {.id = target.id, .blocks = {0}})
+      .succeed();
+}
+
 TEST_F(ClusterFlush, APeerCannotForgeAnOrder) {
   const Sidecar node(flags(0, {}));
   Client(node.dir()).store(kKeys, kBlock);
-  std::string key;
-  std::ifstream(key_) >> key;
-  key = boost::algorithm::unhex(key);
+  const std::string key = secret();
   Wire peer("tcp://" + ports_[0].address());
   for (const Order& order : {Order(std::string(32, '7'), "default", unix_ms()), Order(key, "another", unix_ms()),
                              Order(key, "default", unix_ms() + 3'600'000)}) {
@@ -211,8 +246,12 @@ class AbsentDisk : public testing::TestWithParam<bool> {
     node_.start(more_flags);
     ASSERT_EQ(kvctl(node_, command).status, 0);
     node_.stop(SIGKILL);
-    if (is_unmounted) std::filesystem::rename(node_.disk() + ".away", node_.disk());
-    if (!is_unmounted) std::filesystem::remove_all(node_.dir());
+    if (is_unmounted) {
+      ASSERT_EQ(run({program("kvsided"), "--dir", node_.dir(), "--free"}).status, 0);
+      std::filesystem::rename(node_.disk() + ".away", node_.disk());
+    } else {
+      std::filesystem::remove_all(node_.dir());
+    }
     node_.flags = with_disk;
     node_.start();
   }
@@ -275,6 +314,19 @@ TEST(Erasure, ARemovalTakesItsPayloadOutOfTheFilesAndLeavesItsNeighbours) {
   node.reboot();
   const Words left{"k0", "k3", "k4", "k5", "k6"};
   EXPECT_TRUE(holds_patterns(Client(node.dir()).lock(left), left, kBlock));
+}
+
+TEST(Erasure, AStartErasesPayloadThatHasNoEntry) {
+  DiskNode node;
+  DiskNode::store(Client(node.dir()), kKeys, kBlock);
+  node.stop();
+  std::ofstream(disk_files(node.disk(), ".data").at(0), std::ios::app) << pattern("torn", kBlock);
+  std::fstream(disk_files(node.disk(), ".keys").at(0)).seekp(3 * 128).write(std::string(128, '\0').data(), 128);
+  ASSERT_TRUE(is_in_files(node, "torn") && is_in_files(node, "k2"));
+  std::filesystem::remove_all(node.dir());
+  node.start();
+  EXPECT_TRUE(eventually([&] { return !is_in_files(node, "torn") && !is_in_files(node, "k2"); }));
+  EXPECT_EQ(hits(node), kKeys.size() - 1);
 }
 
 class TravellingTtl : public testing::Test {

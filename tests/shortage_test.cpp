@@ -59,12 +59,13 @@ TEST(Shortage, ALogThatNobodyReadsDropsLinesAndCountsThem) {
   const std::string pipe = scratch / "log";
   ASSERT_EQ(mkfifo(pipe.c_str(), S_IRWXU), 0);
   const Fd log(open(pipe.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
-  const Sidecar sidecar({"--size", "1MiB", "--log-level", "debug"}, Sidecar::Start::kNow,
-                        {"sh", "-c", R"(exec "$@" 2>"$0")", pipe, program("kvsided")});
+  const Process sidecar({"sh", "-c", R"(exec "$@" 2>"$0")", pipe, program("kvsided"), "--size=1m", "--log-level=debug",
+                         "--dir", scratch / "cache"});
+  const Client client(scratch / "cache");
   while (write(log.get(), "\n", 1) == 1) continue;
-  Wire wire(sidecar);
+  Wire wire("ipc://" + scratch / "cache/control.sock");
   wire.ask({.verb = "dropped"});
-  EXPECT_EQ(sidecar.stat("log_lines_dropped"), 1);
+  EXPECT_EQ(client.stat("log_lines_dropped"), 1);
   std::string text(kMiB, '\0');
   ASSERT_GT(read(log.get(), text.data(), text.size()), 0);
   wire.ask({.verb = "written"});

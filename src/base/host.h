@@ -12,10 +12,15 @@
 
 namespace kvside {
 
-// An empty `given` selects $KVSIDE_DIR, else /dev/shm/kvside.
-inline std::filesystem::path sidecar_dir(const std::string& given) {
+// An empty `given` selects $KVSIDE_DIR, which may be empty too.
+inline std::string named_dir(const std::string& given) {
   const char* dir = given.empty() ? std::getenv("KVSIDE_DIR") : given.c_str();  // NOLINT(concurrency-mt-unsafe)
-  return std::filesystem::absolute(dir != nullptr && *dir != '\0' ? dir : "/dev/shm/kvside");
+  return dir != nullptr ? dir : "";
+}
+
+inline std::filesystem::path sidecar_dir(const std::string& given) {
+  const std::string dir = named_dir(given);
+  return std::filesystem::absolute(dir.empty() ? "/dev/shm/kvside" : dir);
 }
 
 // These two are empty for what is not there.

@@ -115,10 +115,11 @@ Answer Session::exchange(Dialer& dialer, const Request& request, Time deadline) 
   bool may_spin = request.wait_ms == 0;
   do {
     dialer.update();
-    if (dialer.connected() && sent_on != dialer.connections()) {
-      // Another sidecar may have taken the path since the last connection.
-      if (std::exchange(dialer.connection_checked, dialer.connections()) != dialer.connections())
-        refuse_planted_sidecar(paths_);
+    // Another sidecar may have taken the path since the last connection.
+    if (dialer.connected() && dialer.connection_checked != dialer.connections() && refuse_planted_sidecar(paths_)) {
+      dialer.connection_checked = dialer.connections();
+    }
+    if (dialer.connected() && sent_on != dialer.connections() && dialer.connection_checked == dialer.connections()) {
       sent_on = dialer.send(frame_of(request, deadline)) ? dialer.connections() : 0;
       answer.was_resent |= was_sent && sent_on != 0;
       was_sent |= sent_on != 0;
@@ -168,7 +169,7 @@ std::shared_ptr<const View> Session::view_for(const Reply& reply) {
   const std::scoped_lock opening(opening_mutex_);
   current = view();
   if (current && current->incarnation == reply.incarnation) return current;
-  refuse_planted_sidecar(paths_);
+  if (!refuse_planted_sidecar(paths_)) return nullptr;
   std::shared_ptr<const View> opened = View::open(paths_, reply, current.get(), prefault_all_);
   const std::scoped_lock guard(mutex_);
   if (opened) view_ = opened;

@@ -53,7 +53,8 @@ Paths::Paths(const std::string& directory)
       index(dir / "index"),
       lock(dir / "lock"),
       socket(dir / "control.sock"),
-      events(dir / "events.sock") {
+      events(dir / "events.sock"),
+      is_default(named_dir(directory).empty()) {
   if (socket.native().size() >= sizeof sockaddr_un::sun_path) {
     throw Error(KVS_INVALID,
                 "the socket path {:?} is longer than the {} bytes that Linux allows; use a shorter directory",

@@ -18,6 +18,7 @@ struct Paths {
   [[nodiscard]] std::string events_endpoint() const { return "ipc://" + events.string(); }
 
   std::filesystem::path dir, arena, records, index, lock, socket, events;
+  bool is_default;  // Nobody has named the directory.
 };
 
 Fd open_file(const std::filesystem::path& path, int flags);

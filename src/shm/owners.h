@@ -8,17 +8,18 @@
 
 namespace kvside {
 
-struct ForeignStep {
-  std::filesystem::path path;
-  uid_t owner;
+struct Walk {
+  bool is_whole = false;       // Every step exists, and none is foreign.
+  std::filesystem::path last;  // The foreign step, if there is one.
+  std::optional<uid_t> foreign_owner;
 };
 
-// Anybody can have made what lies in a directory such as /dev/shm. Returns the first such step of the path, as it is
-// written or as it resolves, that belongs to neither this user, root, nor one whom `is_trusted` accepts.
-std::optional<ForeignStep> find_foreign_step(const std::filesystem::path& path,
-                                             const std::function<bool(uid_t)>& is_trusted = {});
+// Anybody can have made what lies in a directory such as /dev/shm. Such a step of the path, as it is written or as it
+// resolves, is foreign unless it belongs to this user, to root, or to one whom `is_trusted` accepts.
+Walk walk_to(const std::filesystem::path& path, const std::function<bool(uid_t)>& is_trusted = {});
 
-// For a client. Throws KVS_DENIED if a stranger can have made the sidecar's socket.
-void refuse_planted_sidecar(const Paths& paths);
+// For a client. Throws KVS_DENIED if a stranger can have made the sidecar's socket. Returns false if there is no
+// socket, and so nothing that could be vouched for.
+bool refuse_planted_sidecar(const Paths& paths);
 
 }  // namespace kvside

@@ -60,9 +60,9 @@ Records::Summary Records::inspect(const Fd& file) {
   return summary;
 }
 
-uint64_t Records::boot_of(const Fd& file) {
-  uint64_t boot = 0;
-  return pread(file.get(), &boot, sizeof boot, kRunsOffset + offsetof(RunsRecord, boot)) == sizeof boot ? boot : 0;
+RunsRecord Records::runs_of(const Fd& file) {
+  RunsRecord runs{};
+  return pread(file.get(), &runs, sizeof runs, kRunsOffset) == sizeof runs ? runs : RunsRecord();
 }
 
 void Records::disown(const Fd& file) {

@@ -84,8 +84,8 @@ class Records {
   static void format(const Fd& file, uint64_t arena_id, uint64_t arena_bytes);
   // Changes nothing. Throws unless the header is whole and of this version.
   static Summary inspect(const Fd& file);
-  // RunsRecord::boot, or 0 if the file is too short.
-  static uint64_t boot_of(const Fd& file);
+  // All zeros if the file is too short.
+  static RunsRecord runs_of(const Fd& file);
   // Tells clients that still map the file to stop trusting it.
   static void disown(const Fd& file);
 

@@ -26,7 +26,7 @@ namespace fs = std::filesystem;
 constexpr uint64_t kMetadataBytesLeast = 256U << 10U;
 constexpr uint64_t kFillPieceBytes = 16U << 20U, kFillRoundBytes = 1U << 30U;
 constexpr size_t kFillThreadsMax = 16;
-constexpr std::string_view kHugeFilePrefix = "kvside-arena-";
+constexpr std::string_view kHugeFilePrefix = "kvside-arena-", kRemovedNames = "removed-names";
 
 fs::path unfinished(const fs::path& path) { return path.string() + ".new"; }
 
@@ -63,7 +63,7 @@ Directory::Directory(const Config& config, std::function<void()> check_stop)
 
 Directory::~Directory() {
   std::error_code ignored;
-  if (!made_lock_ || (records_ && fs::exists(paths_.records, ignored))) return;
+  if (!made_lock_ || (records_ && fs::exists(paths_.arena, ignored))) return;
   fs::remove(paths_.lock, ignored);
   if (made_dir_) fs::remove(paths_.dir, ignored);
 }
@@ -96,7 +96,7 @@ bool Directory::is_from_earlier_boot() const {
   }
   if (system.f_type == TMPFS_MAGIC) return false;
   // The format lets the field be 0. Every start writes the file, so its time tells too.
-  const uint64_t boot = Records::boot_of(file);
+  const uint64_t boot = Records::runs_of(file).boot;
   return boot != 0 ? boot != this_boot() : status.st_mtime < time(nullptr) - host.uptime;
 }
 
@@ -160,7 +160,11 @@ void Directory::adopt() {
     }
   }
   records_ = std::make_unique<Records>(std::move(records), config_.size, config_.max_objects, random_id());
-  publish(records_->runs().boot, this_boot());
+  RunsRecord& runs = records_->runs();
+  publish(runs.boot, this_boot());
+  std::ifstream(paths_.dir / kRemovedNames)
+      .read(reinterpret_cast<char*>(runs.removed_names.data()), sizeof runs.removed_names);
+  fs::remove(paths_.dir / kRemovedNames);
   fault("start.adopted");
   fs::remove(paths_.index);
   index_ = std::make_unique<Index>(create_file(unfinished(paths_.index)), records_->objects.all(),
@@ -179,8 +183,18 @@ void Directory::publish_index() const {
 }
 
 void Directory::discard() const {
-  if (fs::exists(paths_.records)) Records::disown(open_file(paths_.records, O_RDWR));
+  RunsRecord runs{};
+  if (fs::exists(paths_.records)) {
+    const Fd records = open_file(paths_.records, O_RDWR);
+    runs = Records::runs_of(records);
+    Records::disown(records);
+  }
   fs::remove(paths_.records);
+  // A disk that has not heard of these removals outlasts the cache, and so must they.
+  if (runs.removed_names != RunsRecord().removed_names) {
+    std::ofstream(paths_.dir / kRemovedNames)
+        .write(reinterpret_cast<const char*>(runs.removed_names.data()), sizeof runs.removed_names);
+  }
   if (fs::is_symlink(paths_.arena)) {
     const fs::path target = fs::read_symlink(paths_.arena);
     if (target.filename().native().starts_with(kHugeFilePrefix)) fs::remove(target);

@@ -130,7 +130,8 @@ void Fetch::answered(Link& link, const Reply& reply, Time now) {
   offer->state = reply.extents.empty() ? Offer::State::kOver : Offer::State::kLeased;
   offer->extents = reply.extents;
   offer->ttls = reply.ttls;
-  for (size_t rank = 0; rank < spaces_.size(); ++rank) offer->flushed_ms.push_back(FlushOrders::issued_ms(reply, rank));
+  for (size_t rank = 0; rank < spaces_.size(); ++rank)
+    offer->flushed_ms.push_back(FlushOrders::issued_ms(reply.orders, rank));
   if (is_stale()) return end(KVS_STALE, now);
   if (reply.status != KVS_OK) {
     note(reply.status == KVS_LAYOUT_MISMATCH || reply.status == KVS_LIMIT ? static_cast<kvs_status>(reply.status)
@@ -359,6 +360,7 @@ void Fetch::read(Offer& offer, Time now) {
     for (const size_t index : offer.items) objects.emplace_back(items_[index].slot, items_[index].extent.checksum);
     return disk_->read(transfer, objects, now);
   }
+  for (const NamespaceId space : spaces_) store_.namespaces.usage(namespace_slot(space)).is_all_new = false;
   Voucher voucher{.lease = {shared_->incarnation, remote_id()}};
   std::vector<ucx::Range> into;
   for (const size_t index : offer.items) {
@@ -372,7 +374,7 @@ void Fetch::landed(const ucx::Landed& news, Time now) {
   fault("pull.landed");
   Offer& offer = offers_[news.transfer - id()];
   const bool over_rdma = offer.link && shared_->engine.uses_rdma(offer.link->remote());
-  Request report{.verb = "verify", .target = remote_id()};
+  Request report{.verb = "verify", .timeout_ms = offer.link ? offer.link->lease_life_ms() : 0, .target = remote_id()};
   for (const uint32_t checksum : news.checksums) {
     Item& item = items_[offer.items[offer.landed++]];
     item.state = checksum == item.extent.checksum ? Item::State::kLanded : Item::State::kFailed;

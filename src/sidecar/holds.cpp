@@ -178,6 +178,11 @@ Hold* Holds::find_cache(NamespaceId space, std::string_view name) {
   return found != caches_.end() ? find(found->second) : nullptr;
 }
 
+size_t Holds::count_caches(NamespaceId space) const {
+  return std::distance(caches_.lower_bound({namespace_slot(space), ""}),
+                       caches_.lower_bound({namespace_slot(space) + 1, ""}));
+}
+
 Hold* Holds::first_of(uint64_t owner) {
   const auto found = holds_.lower_bound({owner, 0});
   return found != holds_.end() && found->first.owner == owner ? &found->second : nullptr;

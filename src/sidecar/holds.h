@@ -72,6 +72,7 @@ class Holds {
 
   Hold* find(HoldId id);
   Hold* find_cache(NamespaceId space, std::string_view name);
+  [[nodiscard]] size_t count_caches(NamespaceId space) const;
   // The first hold of the owner, or null.
   Hold* first_of(uint64_t owner);
   [[nodiscard]] const std::map<HoldId, Hold>& all() const { return holds_; }

@@ -34,6 +34,10 @@ void Imports::take_part(const Request& request, Time now) {
   if (open == receives.end()) {
     throw Error(KVS_NOT_FOUND, "no receive {:?} is open in the namespace {:?}", asked.receive, asked.space);
   }
+  if (!request.namespaces.empty() &&
+      FlushOrders::issued_ms(request.orders, 0) < shared_.orders.issued_ms(as_view(request.namespaces.front()))) {
+    throw Error(KVS_STALE, "the objects are from before a cluster flush of their namespace");
+  }
   // A push that does not fit is refused here, where it costs the receive nothing.
   Receive& receive = *open->second;
   Selection part = receive.admit(std::move(asked));

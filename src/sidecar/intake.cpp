@@ -22,6 +22,7 @@ void Intake::begin(const Shape& source, bool one_by_one, Time now) {
     destination_.leave_out(piece);
     settle(piece, KVS_NOT_FOUND, fmt::format("piece {} of the source is not stored", piece));
   }
+  if (source.layers == 0) destination_.note_import();
   layer_bytes_ = destination_.bytes() / (destination_.is_cache() ? 1 : cut_.layers);
   if (layer_bytes_ == 0) return conclude(now);
   layers_per_step_ = one_by_one ? 1 : std::max<uint64_t>(1, kStepBytes / layer_bytes_);
@@ -96,7 +97,7 @@ void Pull::answered(Link& link, const Reply& reply, Time now) {
   if (&link != link_.get() || !has_lease_ || next_renewal_ != Time::max()) return;
   if (reply.status == KVS_RUNNING) return send_open(id(), now);
   if (reply.status != KVS_OK) return fail(link, reply.status, reply.error, now);
-  if (FlushOrders::issued_ms(reply, 0) < shared_.orders.issued_ms(source_space())) {
+  if (FlushOrders::issued_ms(reply.orders, 0) < shared_.orders.issued_ms(source_space())) {
     return fail(link, KVS_STALE, "it has missed a cluster flush of the namespace", now);
   }
   next_renewal_ = now + shared_.peer_timeout;

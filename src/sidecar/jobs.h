@@ -86,6 +86,7 @@ class Jobs {
   void advance(uint64_t id, const std::function<void(Job&)>& step);
   void advance_all(const std::function<void(Job&)>& step);
 
+  [[nodiscard]] bool is_running(uint64_t id) const { return jobs_.contains(id) && !jobs_.at(id)->has_ended(); }
   // Null unless the hold has a job that runs.
   [[nodiscard]] Job* running(HoldId hold) const;
   // Call before the hold is released.

@@ -94,9 +94,10 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Direc
   zmq::context_t context;
   Reactor reactor;
   Jobs jobs;
-  std::optional<disk::Tier> tier;
-  if (folder != nullptr) tier.emplace(*folder, config.disk_size, directory.arena(), records, store, jobs, reactor);
   Verifier verifier(reactor, directory.arena(), store, jobs);
+  std::optional<disk::Tier> tier;
+  if (folder != nullptr)
+    tier.emplace(*folder, config.disk_size, directory.arena(), records, store, verifier, jobs, reactor);
   Fetches fetches{store, tier ? &*tier : nullptr, verifier};
   Removals removals(config, reactor, records, store, fetches.disk, std::move(flushes));
   std::optional<Peers> peers;

@@ -151,6 +151,7 @@ NamespaceId Namespaces::create(std::string_view name) {
   publish(record.state, State::kLive);
   by_name_.emplace(record.name(), record.id);
   usage_[number].tenant = tenants.find(name);
+  usage_[number].is_all_new = true;
   return record.id;
 }
 

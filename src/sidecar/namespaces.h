@@ -24,6 +24,7 @@ class Namespaces {
     uint64_t bytes = 0, bytes_pinned = 0;
     TenantId tenant = kNoTenant;
     bool is_on_disk = false;
+    bool is_all_new = false;   // This run's clients have made all its objects. None came from a peer or an earlier run.
     uint64_t last_opened = 0;  // In calls of open().
 
     [[nodiscard]] bool is_unused() const { return records == 0 && !is_on_disk; }

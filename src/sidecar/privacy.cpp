@@ -47,7 +47,7 @@ void set_access(const Path& path, gid_t group, mode_t mode) {
 }  // namespace
 
 void refuse_planted(const Paths& paths) {
-  if (const auto step = find_foreign_step(paths.dir)) refuse_foreign(step->path, step->owner);
+  if (const Walk walk = walk_to(paths.dir); walk.foreign_owner) refuse_foreign(walk.last, *walk.foreign_owner);
   struct stat status {};
   if (stat(paths.dir.c_str(), &status) != 0 || !S_ISDIR(status.st_mode)) return;
   refuse_foreign(paths.dir, status.st_uid);

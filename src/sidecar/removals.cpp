@@ -6,6 +6,8 @@ namespace kvside {
 namespace {
 
 constexpr size_t kRemovalsMax = 4096;
+// An operator may have dropped --disk because that disk hangs.
+constexpr Millis kAbsentDiskPatience{2000};
 
 // Names that share a bit lose their objects together, which is safe.
 std::pair<uint64_t&, uint64_t> bit_of(RunsRecord& runs, std::string_view name, bool is_model) {
@@ -22,17 +24,6 @@ bool was_removed_from(RunsRecord& runs, std::string_view space) {
     if (is_set(space.substr(0, slash), true)) return true;
   }
   return is_set(space, true) || is_set(space, false);
-}
-
-// If the disk is not mounted here, or another sidecar has it, the note in the records must do.
-void change_absent_disk(const std::string& dir, const std::function<void(disk::Folder&)>& change) {
-  try {
-    if (dir.empty() || !std::filesystem::exists(disk::Folder::path_in(dir))) return;
-    disk::Folder folder(dir, Millis::zero(), false, [] {});
-    change(folder);
-  } catch (const std::exception& error) {
-    log(Level::kWarning, "cannot remove from the disk tier of an earlier run: {}", printable(error.what()));
-  }
 }
 
 // A log that stays behind only makes the next start drop more, so a full file system is no reason not to start.
@@ -53,7 +44,6 @@ FlushLog reconcile_tiers(const Config& config, const Records& records, Store& st
   if (folder == nullptr) {
     if (!config.wipe) return flushes;
     runs.removed_names.fill(UINT64_MAX);
-    change_absent_disk(flushes.disk, [](disk::Folder& absent) { absent.wipe(); });
     if (std::filesystem::exists(dir / FlushLog::kName)) try_to_write(dir, flushes, FlushLog::Sync::kNo);
     return flushes;
   }
@@ -75,6 +65,25 @@ FlushLog reconcile_tiers(const Config& config, const Records& records, Store& st
   return flushes;
 }
 
+Removals::Removals(const Config& config, Reactor& reactor, const Records& records, Store& store, disk::Tier* tier,
+                   FlushLog log)
+    : dir_(Paths(config.dir).dir),
+      records_(records),
+      store_(store),
+      tier_(tier),
+      log_(std::move(log)),
+      background_(std::make_unique<Background>(reactor)) {
+  if (!config.wipe || tier != nullptr) return;
+  const auto wiped = change_absent_disk([](disk::Folder& folder) { folder.wipe(); });
+  for (const Time patience = Clock::now() + kAbsentDiskPatience; wiped && !wiped->has_ended && Clock::now() < patience;)
+    reactor.turn(patience);
+}
+
+// A thread that hangs on a disk cannot be joined. Its work refers to nothing of ours.
+Removals::~Removals() {
+  if (!background_->is_idle()) (void)background_.release();  // NOLINT(bugprone-unused-return-value)
+}
+
 void Removals::check_room() const {
   if (waiters_.size() >= kRemovalsMax)
     throw Error(KVS_LIMIT, "{} flushes and removes are running already", kRemovalsMax);
@@ -82,7 +91,7 @@ void Removals::check_room() const {
 
 Removals::Removal Removals::remove(std::string_view space, Keys keys) {
   const NamespaceId id = store_.namespaces.find(space, "");
-  Removal removal{.on_disk = tier_ != nullptr ? tier_->remove(id, keys) : tell_absent_disk(space, false)};
+  Removal removal = tier_ != nullptr ? Removal{.on_disk = tier_->remove(id, keys)} : tell_absent_disk(space, false);
   removal.objects = store_.remove(id, keys);
   return removal;
 }
@@ -102,8 +111,8 @@ Removals::Removal Removals::clear(std::string_view model) {
 }
 
 Removals::Removal Removals::flush_all(std::vector<NamespaceId> spaces, std::string_view name, bool is_model) {
-  Removal removal{.spaces = std::move(spaces)};
-  removal.on_disk = tier_ != nullptr ? tier_->flush(removal.spaces) : tell_absent_disk(name, is_model);
+  Removal removal = tier_ != nullptr ? Removal{.on_disk = tier_->flush(spaces)} : tell_absent_disk(name, is_model);
+  removal.spaces = std::move(spaces);
   for (const NamespaceId space : removal.spaces) {
     removal.objects += store_.namespaces.usage(namespace_slot(space)).objects;
     store_.objects.flush(space);
@@ -112,9 +121,7 @@ Removals::Removal Removals::flush_all(std::vector<NamespaceId> spaces, std::stri
 }
 
 // Each tier's log is written after that tier has lost the objects. So a tier that has the order has none of them.
-Removals::Removal Removals::obey(std::string_view space, const Order& order, bool spare_unused) {
-  const bool is_unused = store_.namespaces.usage(namespace_slot(store_.namespaces.find(space, ""))).is_unused();
-  Removal removal = spare_unused && is_unused ? flush_all({}, space, false) : flush(space);
+void Removals::log_order(std::string_view space, const Order& order, Removal& removal) {
   fault("order.flushed");
   log_.add(space, order);
   std::string bytes = log_.encode();
@@ -126,18 +133,30 @@ Removals::Removal Removals::obey(std::string_view space, const Order& order, boo
   }
   fault("order.logged");
   if (tier_ != nullptr) tier_->save_flush_log(std::move(bytes));
-  return removal;
 }
 
-std::shared_ptr<const disk::Removal> Removals::tell_absent_disk(std::string_view name, bool is_model) {
+Removals::Removal Removals::tell_absent_disk(std::string_view name, bool is_model) {
   const auto [word, bit] = bit_of(records_.runs(), name, is_model);
   publish(word, word | bit);
-  if (log_.disk.empty()) return nullptr;
+  const auto disown = [name = std::string(name), is_model](disk::Folder& folder) {
+    folder.disown([&](std::string_view space) { return is_model ? is_of_model(space, name) : space == name; });
+  };
+  return {.on_disk = change_absent_disk(disown), .patience = Clock::now() + kAbsentDiskPatience};
+}
+
+// If the disk is not mounted here, hangs, or another sidecar has it, the note in the records must do.
+std::shared_ptr<const disk::Removal> Removals::change_absent_disk(std::function<void(disk::Folder&)> change) {
+  if (log_.disk.empty() || background_->stalled_for(Clock::now()) > kAbsentDiskPatience) return nullptr;
   auto removal = std::make_shared<disk::Removal>();
-  background_.post([dir = log_.disk, name = std::string(name), is_model, removal] {
-    change_absent_disk(dir, [&](disk::Folder& folder) {
-      folder.disown([&](std::string_view space) { return is_model ? is_of_model(space, name) : space == name; });
-    });
+  background_->post([dir = log_.disk, change = std::move(change), removal] {
+    try {
+      if (std::filesystem::exists(disk::Folder::path_in(dir))) {
+        disk::Folder folder(dir, Millis::zero(), false, [] {});
+        change(folder);
+      }
+    } catch (const std::exception& error) {
+      kvside::log(Level::kWarning, "cannot remove from the disk tier of an earlier run: {}", printable(error.what()));
+    }
     return [removal] { removal->has_ended = true; };
   });
   return removal;
@@ -151,7 +170,7 @@ void Removals::await(Removal removal, Time deadline, Done done) {
 bool Removals::answer_if_due(const Waiter& waiter, Time now) const {
   static const disk::Removal kNone{.has_ended = true};
   const Removal& removal = waiter.removal;
-  const disk::Removal& on_disk = removal.on_disk ? *removal.on_disk : kNone;
+  const disk::Removal& on_disk = removal.on_disk && now < removal.patience ? *removal.on_disk : kNone;
   const auto is_swept = [&](NamespaceId space) { return store_.namespaces.is_swept(space); };
   if (!on_disk.has_ended || !std::ranges::all_of(removal.spaces, is_swept)) {
     if (now >= waiter.deadline) waiter.done({.status = KVS_RUNNING});
@@ -167,7 +186,9 @@ bool Removals::answer_if_due(const Waiter& waiter, Time now) const {
 
 Time Removals::tick(Time now) {
   waiters_.remove_if([&](const Waiter& waiter) { return answer_if_due(waiter, now); });
-  return waiters_.empty() ? Time::max() : std::ranges::min_element(waiters_, {}, &Waiter::deadline)->deadline;
+  Time next = Time::max();
+  for (const Waiter& waiter : waiters_) next = std::min({next, waiter.deadline, waiter.removal.patience});
+  return next;
 }
 
 }  // namespace kvside

@@ -23,28 +23,28 @@ class Removals {
     std::vector<NamespaceId> spaces;  // Whose objects are being swept out of the arena.
     uint64_t objects = 0;
     std::shared_ptr<const disk::Removal> on_disk;
+    Time patience = Time::max();  // How long to wait for the disk.
     std::string error;
   };
   // The reply has the count of objects, a failure, or KVS_RUNNING if the deadline came first.
   using Done = std::function<void(Reply)>;
 
   // `tier` is null without --disk.
-  Removals(const Config& config, Reactor& reactor, const Records& records, Store& store, disk::Tier* tier, FlushLog log)
-      : dir_(Paths(config.dir).dir),
-        records_(records),
-        store_(store),
-        tier_(tier),
-        log_(std::move(log)),
-        background_(reactor) {}
+  Removals(const Config& config, Reactor& reactor, const Records& records, Store& store, disk::Tier* tier,
+           FlushLog log);
+  Removals(const Removals&) = delete;
+  Removals& operator=(const Removals&) = delete;
+  ~Removals();
 
   // Call before a removal that is to be awaited. Throws KVS_LIMIT.
   void check_room() const;
   Removal remove(std::string_view space, Keys keys);
   Removal flush(std::string_view space);
   Removal clear(std::string_view model);
-  // Flushes, and adds the order to the log. With `spare_unused`, a namespace that has no objects stays as it is, so its
-  // locks go on.
-  Removal obey(std::string_view space, const Order& order, bool spare_unused);
+  // Leaves the namespace as it is. It ends once what was removed from it earlier is gone for good.
+  Removal flush_nothing(std::string_view space) { return flush_all({}, space, false); }
+  // Call right after the flush that carries the order out.
+  void log_order(std::string_view space, const Order& order, Removal& removal);
   [[nodiscard]] const FlushLog& log() const { return log_; }
 
   void await(Removal removal, Time deadline, Done done);
@@ -59,7 +59,9 @@ class Removals {
   };
 
   Removal flush_all(std::vector<NamespaceId> spaces, std::string_view name, bool is_model);
-  std::shared_ptr<const disk::Removal> tell_absent_disk(std::string_view name, bool is_model);
+  Removal tell_absent_disk(std::string_view name, bool is_model);
+  // Null if no earlier run had a disk, or that disk hangs.
+  std::shared_ptr<const disk::Removal> change_absent_disk(std::function<void(disk::Folder&)> change);
   [[nodiscard]] bool answer_if_due(const Waiter& waiter, Time now) const;
 
   std::filesystem::path dir_;
@@ -68,7 +70,7 @@ class Removals {
   disk::Tier* tier_;
   FlushLog log_;
   std::list<Waiter> waiters_;
-  Background background_;
+  std::unique_ptr<Background> background_;
 };
 
 }  // namespace kvside

@@ -50,6 +50,8 @@ class Selection {
   [[nodiscard]] size_t items() const { return is_cache() ? layers_ : pieces_.size(); }
   // Of one layer of a cache, and otherwise of all pieces.
   [[nodiscard]] uint64_t bytes() const;
+  // For a destination that gets the bytes of stored objects, which may be of any age.
+  void note_import() const { store_.namespaces.usage(store_.objects[pinned_.front()].space).is_all_new = false; }
   void leave_out(size_t piece) { pieces_[piece] = {}; }
 
   // Returns about how many ranges one layer has. Throws if that is past the limit, or the cut does not fit.

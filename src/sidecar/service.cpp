@@ -36,7 +36,7 @@ Service::Service(zmq::context_t& context, Reactor& reactor, const std::string& e
   if (peers == nullptr) return;
   inlet_.emplace(hub_, store_, jobs, *peers, arena.size());
   peers->cluster().own_stats = [this] { return report_on("stats"); };
-  peers->orders().on_obey = [this](std::string_view space) { desk_.drop_tickets_of(space); };
+  peers->orders().on_obey = [this](std::string_view space) { desk_.drop_flushed_tickets(space); };
 }
 
 void Service::handle(const Request& request, const Caller& caller) {

@@ -65,6 +65,11 @@ class Store {
   Hold& get(HoldId id, HoldKind kind);
   // Null if the id is unused. Throws if it has a hold of another kind.
   Hold* repeated(HoldId id, HoldKind kind);
+  // None of the slots is a miss.
+  [[nodiscard]] bool is_any_flushed(std::span<const Slot> slots) const {
+    return std::ranges::any_of(slots,
+                               [&](Slot slot) { return namespaces.at(objects[slot].space)->state != State::kLive; });
+  }
   // Trailing misses are left out.
   [[nodiscard]] std::vector<Extent> extents(std::span<const Slot> slots) const;
 

@@ -73,13 +73,21 @@ void Transfers::push_side(HoldId id, const Side& from, const Side& to, const Req
   Shape shape = source.shape();
   check_stored(shape);
   const std::string address = peers().address();
+  // Stored objects show the last cluster flush that they are from after. A lease may hold some from before.
+  std::vector<kvs_bytes> spaces, orders;
+  if (std::ranges::any_of(source.pinned(), [&](Slot slot) { return store_.objects[slot].state != State::kReserved; })) {
+    spaces = {as_bytes(source.space().name())};
+    if (source.space().state == State::kLive) orders = peers().orders().of(spaces);
+  }
   std::string ask = encode(Request{.verb = "push",
+                                   .namespaces = std::move(spaces),
                                    .sizes = std::move(shape.sizes),
                                    .destination = request.destination,
                                    .address = address,
                                    .streamed = request.streamed,
                                    .layers = shape.layers,
-                                   .tensors = shape.tensors});
+                                   .tensors = shape.tensors,
+                                   .orders = std::move(orders)});
   std::shared_ptr<Link> link = peers().links().reach(peer_address(to.peer), now);
   const size_t items = source.items();
   jobs_.start<Push>(add_task(store_.holds, jobs_, id), now, peers().exports(), std::move(link), std::move(ask),

@@ -23,48 +23,61 @@ void Verifier::check_reported(std::span<const Slot> slots) {
 }
 
 void Verifier::start(std::span<const Slot> slots, uint64_t job) {
-  const auto check = std::make_shared<Check>(Check{{slots.begin(), slots.end()}, job});
-  std::erase_if(check->slots,
+  Check& check = checks_.emplace_back(Check{{slots.begin(), slots.end()}, job});
+  std::erase_if(check.slots,
                 [&](Slot slot) { return slot == kNoSlot || store_.objects[slot].state == State::kReserved; });
-  std::ranges::sort(check->slots);
-  check->slots.erase(std::unique(check->slots.begin(), check->slots.end()), check->slots.end());
-  for (const Slot slot : check->slots) store_.objects.pin(slot);
-  post_slice(check);
+  std::ranges::sort(check.slots);
+  check.slots.erase(std::unique(check.slots.begin(), check.slots.end()), check.slots.end());
+  for (const Slot slot : check.slots) store_.objects.pin(slot);
+  if (background_.is_idle()) post_slice();
 }
 
-void Verifier::post_slice(const std::shared_ptr<Check>& check) {
+void Verifier::post_slice() {
+  const std::vector<Slot>& slots = checks_.front().slots;
   std::vector<Extent> slice;
   uint64_t bytes = 0;
-  for (auto slot = check->slots.rbegin();
-       slot != check->slots.rend() && slice.size() < kSliceObjects && bytes < kSliceBytes; ++slot) {
+  for (auto slot = slots.rbegin(); slot != slots.rend() && slice.size() < kSliceObjects && bytes < kSliceBytes;
+       ++slot) {
     const ObjectRecord& object = store_.objects[*slot];
     slice.push_back({object.offset, object.size, object.checksum});
     bytes += object.size;
   }
-  background_.post([this, check, slice = std::move(slice), bytes] {
+  background_.post([this, slice = std::move(slice), bytes] {
     fault("verify.slice");
     std::vector<uint8_t> is_bad(slice.size());
     parallel_for(slice.size(), std::min(kThreadsMax, bytes / kBytesPerThreadLeast), [&](size_t i) {
       is_bad[i] = checksum(&arena_[slice[i].offset], slice[i].size) != slice[i].checksum ? 1 : 0;
     });
-    return [this, check, is_bad = std::move(is_bad)] { end_slice(check, is_bad); };
+    return [this, is_bad = std::move(is_bad)] { end_slice(is_bad); };
   });
 }
 
-void Verifier::end_slice(const std::shared_ptr<Check>& check, std::span<const uint8_t> is_bad) {
+bool Verifier::is_wanted(const Check& check) const { return check.job == 0 || jobs_.is_running(check.job); }
+
+void Verifier::end_slice(std::span<const uint8_t> is_bad) {
+  Check check = std::move(checks_.front());
+  checks_.pop_front();
   for (const uint8_t bad : is_bad) {
-    const Slot slot = check->slots.back();
-    check->slots.pop_back();
-    check->is_good = check->is_good && bad == 0;
+    const Slot slot = check.slots.back();
+    check.slots.pop_back();
+    check.is_good = check.is_good && bad == 0;
     if (bad != 0 && store_.objects[slot].state == State::kLive) drop(slot);
     store_.objects.unpin(slot);
   }
-  bool is_wanted = check->job == 0;
-  jobs_.advance(check->job, [&](Job& job) { is_wanted = !job.has_ended(); });
-  if (is_wanted && !check->slots.empty()) return post_slice(check);
-  for (const Slot slot : check->slots) store_.objects.unpin(slot);
-  if (check->job == 0) --reports_;
-  if (is_wanted) jobs_.advance(check->job, [&](Job& job) { job.verified(check->is_good, Clock::now()); });
+  if (!check.slots.empty()) {
+    checks_.push_back(std::move(check));
+  } else if (check.job == 0) {
+    --reports_;
+  } else if (is_wanted(check)) {
+    jobs_.advance(check.job, [&](Job& job) { job.verified(check.is_good, Clock::now()); });
+  }
+  if (!background_.is_idle()) return;  // The job has started another check.
+  checks_.remove_if([&](const Check& waiting) {
+    if (is_wanted(waiting)) return false;
+    for (const Slot slot : waiting.slots) store_.objects.unpin(slot);
+    return true;
+  });
+  if (!checks_.empty()) post_slice();
 }
 
 // As an eviction, so that the disk keeps its copy.

@@ -3,6 +3,8 @@
 // Only the arena's copy goes. The key then comes from the disk or a peer, or the next put stores it.
 #pragma once
 
+#include <list>
+
 #include "sidecar/store.h"
 #include "sidecar/task.h"
 #include "sidecar/workers.h"
@@ -17,29 +19,32 @@ class Verifier {
   // Calls the job's verified() in a later turn, and stops early if the job ends. Misses and slots that are still being
   // written have no checksum, and pass.
   void check(std::span<const Slot> slots, const Job& job) { start(slots, job.id()); }
-  // The same for what a peer has found damaged. Nobody waits for the result, so reports past a bound are ignored.
+  // The same for what a peer or the disk's writer has found damaged. Nobody waits for the result, so reports past a
+  // bound are ignored.
   void check_reported(std::span<const Slot> slots);
 
-  [[nodiscard]] bool is_idle() const { return background_.is_idle(); }
+  [[nodiscard]] bool is_idle() const { return checks_.empty(); }
   [[nodiscard]] uint64_t dropped() const { return dropped_; }
 
  private:
   struct Check {
     std::vector<Slot> slots;  // Those that are left. Each is pinned.
-    uint64_t job;             // 0 for a peer's report.
+    uint64_t job;             // 0 for a report.
     bool is_good = true;
   };
 
   void start(std::span<const Slot> slots, uint64_t job);
   // Checks take turns, a slice each, so a large one delays no other.
-  void post_slice(const std::shared_ptr<Check>& check);
-  void end_slice(const std::shared_ptr<Check>& check, std::span<const uint8_t> is_bad);
+  void post_slice();
+  void end_slice(std::span<const uint8_t> is_bad);
+  [[nodiscard]] bool is_wanted(const Check& check) const;
   void drop(Slot slot);
 
   std::span<const char> arena_;
   Store& store_;
   Jobs& jobs_;
-  size_t reports_ = 0;  // That are being checked.
+  std::list<Check> checks_;  // The worker has a slice of the first.
+  size_t reports_ = 0;       // Among those.
   uint64_t dropped_ = 0;
   Background background_;
 };

@@ -56,6 +56,7 @@ class Background {
   // As Workers::Work, with no buffer.
   void post(std::function<std::function<void()>()> work);
   [[nodiscard]] bool is_idle() const { return worker_.is_idle(); }
+  [[nodiscard]] Clock::duration stalled_for(Time now) const { return worker_.stalled_for(now); }
 
  private:
   Reactor& reactor_;

@@ -124,7 +124,7 @@ bool run_peer_requests(std::string_view input) {
   for (const Request& request : busy_day()) node.call(request);
   const Objects::Totals before = node.store.objects.totals();
 
-  FlushOrders orders(node.config, node.removals);
+  FlushOrders orders(node.config, node.store, node.removals);
   const Links links(node.config, node.reactor, 1, engine, node.jobs, orders);
   Allowance allowance(node.store.objects, kArenaBytes / 4);
   Exports exports(node.fetches, engine, node.jobs, links, allowance, orders, 1);

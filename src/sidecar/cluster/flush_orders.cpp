@@ -51,11 +51,22 @@ void FlushOrders::learn(std::span<const kvs_bytes> spaces, std::span<const kvs_b
   }
 }
 
+bool FlushOrders::has_nothing_from_before(std::string_view space, const Order& order) const {
+  const NamespaceId id = store_.namespaces.find(space, "");
+  const Namespaces::Usage& usage = store_.namespaces.usage(namespace_slot(id));
+  if (usage.is_all_new && order.issued_unix_ms() + kOrderLifeMs < started_unix_ms_) return true;
+  return !usage.is_on_disk && usage.records == store_.holds.count_caches(id);
+}
+
+// A node that has only joined since then hears of the order too. If it can, it keeps its locks, caches and objects.
 void FlushOrders::carry_out(std::string_view space, const Order& order, bool is_hearsay) {
+  Removals::Removal removal =
+      is_hearsay && has_nothing_from_before(space, order) ? removals_.flush_nothing(space) : removals_.flush(space);
   on_obey(space);
-  carried_out_.insert_or_assign(std::string(space), removals_.obey(space, order, is_hearsay));
+  removals_.log_order(space, order, removal);
+  carried_out_.insert_or_assign(std::string(space), std::move(removal));
   std::erase_if(carried_out_, [&](const auto& entry) { return issued_ms(entry.first) == 0; });
-  log(Level::kInfo, "flushed {:?} on the order of the operator {}{}", space, order.signer(),
+  log(Level::kInfo, "obeyed the order to flush {:?}, of the operator {}{}", space, order.signer(),
       is_hearsay ? ", which a peer passed on" : "");
 }
 
@@ -87,9 +98,8 @@ void FlushOrders::tell_latest(Reply& hello) const {
   hello.orders = of(hello.namespaces);
 }
 
-uint64_t FlushOrders::issued_ms(const Reply& reply, size_t rank) {
-  const bool has_one = rank < reply.orders.size() && reply.orders[rank].size == sizeof(Order);
-  return has_one ? Order(as_view(reply.orders[rank])).issued_unix_ms() : 0;
+uint64_t FlushOrders::issued_ms(std::span<const kvs_bytes> orders, size_t rank) {
+  return rank < orders.size() && orders[rank].size == sizeof(Order) ? Order(as_view(orders[rank])).issued_unix_ms() : 0;
 }
 
 }  // namespace kvside

@@ -10,7 +10,8 @@ namespace kvside {
 
 class FlushOrders {
  public:
-  FlushOrders(const Config& config, Removals& removals) : operators_(config.operators), removals_(removals) {}
+  FlushOrders(const Config& config, const Store& store, Removals& removals)
+      : operators_(config.operators), store_(store), removals_(removals) {}
 
   // For an order that an operator has just given. An order works once, so a peer that has seen one gains nothing by
   // it: a repeat waits for the same removal. Throws KVS_DENIED.
@@ -25,19 +26,22 @@ class FlushOrders {
   // For a hello, so that a node which comes back catches up before its clients read or store anything.
   void tell_latest(Reply& hello) const;
 
-  // The time of a namespace's last order, or 0: on this node, and on the node that has replied.
+  // The time of a namespace's last order, or 0: on this node, and in a peer's message.
   [[nodiscard]] uint64_t issued_ms(std::string_view space) const { return removals_.log().issued_ms(space); }
-  [[nodiscard]] static uint64_t issued_ms(const Reply& reply, size_t rank);
+  [[nodiscard]] static uint64_t issued_ms(std::span<const kvs_bytes> orders, size_t rank);
 
-  // Called before the namespace is flushed, to drop what else refers to its objects.
+  // Called once the namespace has been flushed, to drop what else refers to its old objects.
   std::function<void(std::string_view space)> on_obey = [](std::string_view /*space*/) {};
 
  private:
   void check_signature(std::string_view space, const Order& order) const;
+  [[nodiscard]] bool has_nothing_from_before(std::string_view space, const Order& order) const;
   void carry_out(std::string_view space, const Order& order, bool is_hearsay);
 
   std::vector<std::string> operators_;
+  const Store& store_;
   Removals& removals_;
+  uint64_t started_unix_ms_ = unix_ms();
   std::map<std::string, Removals::Removal, std::less<>> carried_out_;  // Since the start, for the orders in the log.
 };
 

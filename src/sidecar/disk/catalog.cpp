@@ -19,13 +19,23 @@ uint64_t Catalog::load(const Folder& folder) {
     add_segment();
     set_payload_bytes(payload_bytes);
     damaged += found ? found->damaged : 1;
+    // Payload that no entry covers is from a removal or a write that a crash cut short. Padding is zeros already.
+    uint64_t covered = 0;
+    bool has_skipped = false;
+    const auto cover = [&](uint64_t offset, uint64_t size) {
+      if (offset > (has_skipped ? covered : in_blocks(covered))) deletions.payload[number][covered] = offset - covered;
+      covered = std::max(covered, offset + size);
+      has_skipped = false;
+    };
     for (const EntryRecord& record : found ? std::span(found->records) : std::span<const EntryRecord>()) {
-      const auto id = ids.find(record.space);
-      const uint32_t index = segments_.at(number).entries.size();
-      // Its namespace was flushed, and the sidecar stopped before it had erased the objects.
-      if (record.key_size != 0 && id == ids.end()) deletions.entries[number][index] = {record.offset, record.size};
-      append(record.key_size != 0 && id != ids.end() ? id->second : kNoNamespace, record);
+      const auto id = record.key_size != 0 ? ids.find(record.space) : ids.end();
+      if (record.key_size != 0 && id == ids.end())
+        deletions.entries[number].insert(segments_.at(number).entries.size());
+      has_skipped |= id == ids.end();
+      if (id != ids.end() && record.size != 0) cover(record.offset, record.size);
+      append(id != ids.end() ? id->second : kNoNamespace, record);
     }
+    cover(payload_bytes, 0);
     collect(number);
     while (entries_ > entries_max_) forget_if(segments_.begin()->first, [](const Entry& /*any*/) { return true; });
   });
@@ -46,6 +56,7 @@ std::map<uint64_t, NamespaceId> Catalog::load_spaces(const Folder& folder, uint6
         // One object too many keeps it until every segment has been read.
         add_space(id, number)->second = {.number = number, .objects = 1, .saved_layout_size = record->layout_size};
         ids.emplace(number, id);
+        namespaces_.usage(namespace_slot(id)).is_all_new = false;
       }
     } catch (const Error& error) {
       log(Level::kWarning, "dropped a namespace from the disk: {}", error.what());
@@ -134,7 +145,8 @@ void Catalog::forget(Entry& entry) {
   collect(space);
   --objects_;
   --segments_.at(entry.segment).objects;
-  deletions.entries[entry.segment][entry.index] = {entry.record.offset, entry.record.size};
+  deletions.entries[entry.segment].insert(entry.index);
+  if (entry.record.size != 0) deletions.payload[entry.segment][entry.record.offset] = entry.record.size;
   collect(entry.segment);
 }
 
@@ -168,6 +180,7 @@ void Catalog::collect(uint64_t segment) {
   segment_bytes_ -= found->second.bytes();
   segments_.erase(found);
   deletions.entries.erase(segment);
+  deletions.payload.erase(segment);
   deletions.segments.insert(segment);
 }
 

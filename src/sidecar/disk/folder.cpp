@@ -50,6 +50,7 @@ void Folder::Deletions::merge(Deletions more) {
   spaces.merge(more.spaces);
   segments.merge(more.segments);
   for (auto& [segment, indices] : more.entries) entries[segment].merge(indices);
+  for (auto& [segment, spans] : more.payload) payload[segment].merge(spans);
 }
 
 // The files hold users' prompts, so they lie in a directory of our own, whoever else may use the one that was named.
@@ -186,24 +187,25 @@ std::vector<uint32_t> Folder::read(uint64_t segment, std::span<const Piece> piec
 
 // ---- Writing ----
 
-void Folder::add(const Addition& addition, std::span<char> buffer) {
+std::vector<uint32_t> Folder::add(const Addition& addition, std::span<char> buffer) {
   for (const auto& [number, bytes] : addition.spaces) {
     const std::string draft = file_name(number, kUnfinished), name = file_name(number, kSpace);
     write_all(must_open(draft, O_WRONLY | O_CREAT | O_TRUNC), bytes, 0);
     if (renameat(dir_.get(), draft.c_str(), dir_.get(), name.c_str()) != 0) fail("cannot rename a file");
     written_.insert({name, "."});
   }
-  if (addition.entries.empty()) return;
+  if (addition.entries.empty()) return {};
   const bool is_new = addition.first == 0;
   const int flags = O_WRONLY | (is_new ? O_CREAT | O_TRUNC : 0);
   const std::string keys = file_name(addition.segment, kKeys);
   written_.insert({keys, file_name(addition.segment, kData), "."});
-  add_payload(addition, flags, buffer);
+  std::vector<uint32_t> checksums = add_payload(addition, flags, buffer);
   write_all(must_open(keys, flags), encode_entries(addition.segment, addition.first, addition.entries),
             is_new ? 0 : entry_offset(addition.first));
+  return checksums;
 }
 
-void Folder::add_payload(const Addition& addition, int flags, std::span<char> buffer) {
+std::vector<uint32_t> Folder::add_payload(const Addition& addition, int flags, std::span<char> buffer) {
   const Fd file = must_open(file_name(addition.segment, kData), flags | O_DIRECT);
   uint64_t offset = addition.pieces.front().offset, filled = 0;
   const auto write_buffer = [&] {
@@ -211,15 +213,18 @@ void Folder::add_payload(const Addition& addition, int flags, std::span<char> bu
     write_all(file, {buffer.data(), in_blocks(filled)}, offset);
     offset += std::exchange(filled, 0);
   };
+  std::vector<uint32_t> checksums;
   for (const Piece& piece : addition.pieces) {
+    uint32_t& sum = checksums.emplace_back();
     for (uint64_t done = 0; done < piece.size;) {
       const uint64_t size = std::min(piece.size - done, buffer.size() - filled);
-      std::memcpy(buffer.data() + filled, piece.data + done, size);
+      sum = copy_and_checksum(buffer.data() + filled, piece.data + done, size, sum);
       done += size;
       if ((filled += size) == buffer.size()) write_buffer();
     }
   }
   write_buffer();
+  return checksums;
 }
 
 void Folder::erase(const Deletions& deletions) {
@@ -227,11 +232,11 @@ void Folder::erase(const Deletions& deletions) {
   for (const uint64_t number : deletions.segments) {
     for (const std::string_view ending : {kKeys, kData}) unlink(file_name(number, ending));
   }
-  for (const auto& [segment, erased] : deletions.entries) {
-    if (deletions.segments.contains(segment)) continue;
-    // The payload first, since only its entry tells a later start where it lies.
-    erase_payload(segment, erased);
-    erase_entries(segment, erased);
+  for (const auto& [segment, indices] : deletions.entries) {
+    if (!deletions.segments.contains(segment)) erase_entries(segment, indices);
+  }
+  for (const auto& [segment, spans] : deletions.payload) {
+    if (!deletions.segments.contains(segment)) erase_payload(segment, spans);
   }
 }
 
@@ -252,20 +257,20 @@ std::pair<Fd, uint64_t> Folder::open_to_erase(const std::string& name) {
 }
 
 // Erasing never lengthens a file, so it works on a full disk.
-void Folder::erase_payload(uint64_t segment, const Erased& erased) {
+void Folder::erase_payload(uint64_t segment, const Spans& spans) {
   const auto [file, file_bytes] = open_to_erase(file_name(segment, kData));
-  for (auto next = erased.begin(); next != erased.end();) {
-    const uint64_t start = next->second.offset;
+  for (auto next = spans.begin(); next != spans.end();) {
+    const uint64_t start = next->first;
     uint64_t end = start;
-    for (; next != erased.end() && next->second.offset == end; ++next) end += next->second.size;
+    for (; next != spans.end() && next->first == end; ++next) end += next->second;
     if (start < file_bytes) write_zeros(file, start, std::min(end, file_bytes) - start);
   }
 }
 
-void Folder::erase_entries(uint64_t segment, const Erased& erased) {
+void Folder::erase_entries(uint64_t segment, const std::set<uint32_t>& indices) {
   const auto [file, file_bytes] = open_to_erase(file_name(segment, kKeys));
   constexpr std::array<char, sizeof(EntryRecord)> kZeros{};
-  for (const auto& [index, payload] : erased) {
+  for (const uint32_t index : indices) {
     if (entry_offset(index + 1) > file_bytes) break;
     write_all(file, {kZeros.data(), kZeros.size()}, entry_offset(index));
   }

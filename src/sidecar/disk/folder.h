@@ -21,18 +21,17 @@ struct Piece {
 
 class Folder {
  public:
-  // Where an object's bytes are in its segment's payload.
-  struct Span {
-    uint64_t offset, size;
-  };
-  using Erased = std::map<uint32_t, Span>;  // By the index of the entry.
+  using Spans = std::map<uint64_t, uint64_t>;  // From an offset in a payload, to a size.
   // What must be gone.
   struct Deletions {
-    [[nodiscard]] bool empty() const { return spaces.empty() && segments.empty() && entries.empty(); }
+    [[nodiscard]] bool empty() const {
+      return spaces.empty() && segments.empty() && entries.empty() && payload.empty();
+    }
     void merge(Deletions more);
 
     std::set<uint64_t> spaces, segments;
-    std::map<uint64_t, Erased> entries;  // By segment.
+    std::map<uint64_t, std::set<uint32_t>> entries;  // By segment.
+    std::map<uint64_t, Spans> payload;               // By segment.
   };
   // More objects for one segment. Their payload starts at a whole block, and has no gaps.
   struct Addition {
@@ -66,7 +65,8 @@ class Folder {
                                            std::span<char> buffer) const;
 
   // One thread at a time may call the rest. They throw std::system_error.
-  void add(const Addition& addition, std::span<char> buffer);
+  // Returns the checksum of each piece, as it was written.
+  std::vector<uint32_t> add(const Addition& addition, std::span<char> buffer);
   void erase(const Deletions& deletions);
   // For a folder that no tier has open: the next to open it finds nothing of these namespaces, and erases their
   // payload.
@@ -82,11 +82,11 @@ class Folder {
   // Empty if the file cannot be read.
   [[nodiscard]] std::string contents(const std::string& name, size_t bytes_max) const;
   void unlink(const std::string& name);
-  void add_payload(const Addition& addition, int flags, std::span<char> buffer);
+  std::vector<uint32_t> add_payload(const Addition& addition, int flags, std::span<char> buffer);
   // Opens a file to overwrite parts of it, and gives its size. That is 0 if it is gone.
   std::pair<Fd, uint64_t> open_to_erase(const std::string& name);
-  void erase_payload(uint64_t segment, const Erased& erased);
-  void erase_entries(uint64_t segment, const Erased& erased);
+  void erase_payload(uint64_t segment, const Spans& spans);
+  void erase_entries(uint64_t segment, const std::set<uint32_t>& indices);
   void sync(std::set<std::string>& names);
 
   std::filesystem::path path_;

@@ -17,8 +17,8 @@ constexpr Millis kStopStall{20'000}, kStopInterval{50};
 
 }  // namespace
 
-Tier::Tier(Folder& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store, Jobs& jobs,
-           Reactor& reactor)
+Tier::Tier(Folder& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store,
+           Verifier& verifier, Jobs& jobs, Reactor& reactor)
     : arena_(arena),
       store_(store),
       jobs_(jobs),
@@ -26,7 +26,7 @@ Tier::Tier(Folder& folder, uint64_t size, std::span<char> arena, const Records& 
       catalog_(store.namespaces, std::min(size / kBlockBytes, kEntriesMax)),
       counters_{.damaged = catalog_.load(folder)},
       reader_(folder, catalog_, counters_, news_),
-      writer_(folder, size, arena, records, store, catalog_, counters_, news_) {
+      writer_(folder, size, arena, records, store, verifier, catalog_, counters_, news_) {
   if (counters_.damaged != 0) {
     log(Level::kWarning, "dropped {} records in {:?} that were torn or failed their seal", counters_.damaged,
         folder.path().native());

@@ -12,8 +12,8 @@ namespace kvside::disk {
 class Tier final : LowerTier, Observer {
  public:
   // Reads the catalog, and starts to write what only RAM has.
-  Tier(Folder& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store, Jobs& jobs,
-       Reactor& reactor);
+  Tier(Folder& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store, Verifier& verifier,
+       Jobs& jobs, Reactor& reactor);
   ~Tier() override;
 
   // All zero for a miss. It has no offset.

@@ -17,11 +17,12 @@ constexpr Millis kMeasureInterval{1000};
 }  // namespace
 
 Writer::Writer(Folder& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store,
-               Catalog& catalog, Counters& counters, const Signal& news)
+               Verifier& verifier, Catalog& catalog, Counters& counters, const Signal& news)
     : folder_(folder),
       size_(size),
       arena_(arena),
       store_(store),
+      verifier_(verifier),
       catalog_(catalog),
       counters_(counters),
       backlog_(store, records),
@@ -156,7 +157,7 @@ void Writer::run(Batch& batch, std::span<char> buffer) {
     batch.has_erased = true;
     if (!batch.flush_log.empty()) FlushLog::write(folder_.path(), batch.flush_log, FlushLog::Sync::kYes);
     batch.has_logged = true;
-    folder_.add(batch.addition, buffer);
+    batch.checksums = folder_.add(batch.addition, buffer);
     if (batch.is_last) folder_.sync_all();
   } catch (const std::system_error& error) {
     batch.error = error.code();
@@ -175,6 +176,7 @@ void Writer::finish(Batch& batch) {
   if (batch.error) {
     fail(batch);
   } else {
+    drop_damaged(batch);
     for (const Piece& piece : batch.addition.pieces) counters_.bytes_written += piece.size;
     for (const auto& [id, saved] : batch.spaces) {
       const auto space = catalog_.spaces().find(id);
@@ -192,7 +194,19 @@ void Writer::finish(Batch& batch) {
   }
 }
 
+void Writer::drop_damaged(const Batch& batch) {
+  const Folder::Addition& addition = batch.addition;
+  std::vector<Slot> damaged;
+  for (uint32_t i = 0; i < batch.slots.size(); ++i) {
+    if (batch.checksums[i] == addition.entries[i].checksum) continue;
+    damaged.push_back(batch.slots[i]);
+    if (Catalog::Entry* entry = catalog_.at(addition.segment, addition.first + i)) catalog_.forget(*entry);
+  }
+  if (!damaged.empty()) verifier_.check_reported(damaged);
+}
+
 void Writer::fail(Batch& batch) {
+  if (!batch.has_logged && flush_log_.empty()) flush_log_ = std::move(batch.flush_log);
   ++counters_.errors;
   if (std::exchange(last_error_, batch.error) != batch.error) {
     log(Level::kWarning, "cannot write to {:?}: {}", folder_.path().native(), batch.error.message());

@@ -6,6 +6,7 @@
 #include "sidecar/disk/catalog.h"
 #include "sidecar/disk/counters.h"
 #include "sidecar/store.h"
+#include "sidecar/verifier.h"
 #include "sidecar/workers.h"
 
 namespace kvside::disk {
@@ -23,8 +24,8 @@ struct Removal {
 // sooner.
 class Writer {
  public:
-  Writer(Folder& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store, Catalog& catalog,
-         Counters& counters, const Signal& news);
+  Writer(Folder& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store, Verifier& verifier,
+         Catalog& catalog, Counters& counters, const Signal& news);
 
   // The object is new in RAM.
   void offer(Slot slot);
@@ -56,6 +57,7 @@ class Writer {
 
     // How it went.
     bool has_erased = false, has_logged = false;
+    std::vector<uint32_t> checksums;
     std::error_code error;
     uint64_t bytes_available = 0;
   };
@@ -68,6 +70,7 @@ class Writer {
   void make_room();
   void run(Batch& batch, std::span<char> buffer);
   void finish(Batch& batch);
+  void drop_damaged(const Batch& batch);
   void fail(Batch& batch);
   void set_limit(uint64_t room);
 
@@ -75,6 +78,7 @@ class Writer {
   uint64_t size_;
   std::span<char> arena_;
   Store& store_;
+  Verifier& verifier_;
   Catalog& catalog_;
   Counters& counters_;
   Backlog backlog_;

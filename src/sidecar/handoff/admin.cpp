@@ -209,9 +209,11 @@ void Desk::time(HoldId /*id*/, const Request& request, const Caller& caller) {
   router_.send(caller, {});
 }
 
-void Desk::drop_tickets_of(std::string_view space) {
+void Desk::drop_flushed_tickets(std::string_view space) {
   queues_.drop_if([&](const Ticket& ticket) {
-    return std::ranges::count(queues_.spaces_of(ticket), space, &NamespaceRecord::name) != 0;
+    return std::ranges::any_of(queues_.spaces_of(ticket), [&](const NamespaceRecord* record) {
+      return record->state != State::kLive && record->name() == space;
+    });
   });
 }
 

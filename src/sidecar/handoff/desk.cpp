@@ -13,10 +13,6 @@ Ticket* oldest_waiting(const Queue& queue, const std::string& request) {
   return found != queue.waiting_by_request.end() && found->first.first == request ? found->second : nullptr;
 }
 
-bool is_of_flushed_space(const Store& store, Slot slot) {
-  return store.namespaces.at(store.objects[slot].space)->state != State::kLive;
-}
-
 }  // namespace
 
 // ZeroMQ ends the address of a local caller with what SO_PEERCRED gives: ":uid:gid:pid".
@@ -91,7 +87,7 @@ void Desk::send(HoldId id, const Request& request, const Caller& caller) {
                    ++into.counters.refused;
                    throw Error(KVS_FULL, "the queue {:?} is full, at its depth of {}", into.note.name, into.note.depth);
                  }
-                 if (std::ranges::any_of(hold->entries, [&](Slot slot) { return is_of_flushed_space(store_, slot); })) {
+                 if (store_.is_any_flushed(hold->entries)) {
                    throw Error(KVS_NOT_FOUND,
                                "the ticket's namespace was flushed, or its model cleared, while it waited");
                  }

@@ -25,8 +25,8 @@ class Desk {
   void time(HoldId id, const Request& request, const Caller& caller);
   // Drops the model's tickets, and returns their number.
   size_t clear(std::string_view model);
-  // Drops the tickets that refer to the namespace.
-  void drop_tickets_of(std::string_view space);
+  // Drops the tickets that refer to a flushed namespace of this name.
+  void drop_flushed_tickets(std::string_view space);
 
  private:
   // Of the request that is being handled.

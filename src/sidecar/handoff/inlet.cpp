@@ -125,6 +125,7 @@ void Inlet::finish(HoldId lease, const Request& request, const Caller& caller) {
     const kvs_status why = pulled != nullptr && pulled->shortfall != KVS_OK ? pulled->shortfall : KVS_PEER_FAILED;
     throw Error(why, "the pull of the ticket's objects failed: {}", status_name(why));
   }
+  if (store_.is_any_flushed(pulled->entries)) throw Error(KVS_STALE, "the ticket's namespace was flushed meanwhile");
   Ticket& ticket = hub_.queues.admit(queue, slip, request, pulled->entries);
   ticket.pull_us = std::max(ticket.note.arrived_us, pulled->started_us) - pulled->started_us;
   peers_.router().send(caller, {.count = queue.length(), .state = KVS_TICKET_WAITING});
