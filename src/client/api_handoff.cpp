@@ -35,7 +35,7 @@ Request queue_request(std::string_view verb, const char* queue, uint64_t flags =
 }
 
 void take_delivery(kvs_client& client, uint64_t lease, Answer answer, kvs_delivery& delivery) {
-  Slip slip;
+  TicketInfo slip;
   decode(answer.reply.ticket, slip);
   const auto kept = std::make_shared<Delivered>(Delivered{std::move(answer), std::string(slip.cause)});
   const Reply& reply = kept->answer.reply;
@@ -124,12 +124,12 @@ kvs_status kvs_queue_send(kvs_client* client, const char* queue, const kvs_ticke
                           uint64_t* id) {
   return guarded([&] {
     const kvs_ticket& given = need_known(ticket, KVS_TICKET_UNCHAINED, "the ticket");
-    const Slip slip{.id = given.id != 0 ? given.id : random_id(),
-                    .request = bytes_of(given.request, "the request"),
-                    .member = given.member != nullptr ? given.member : "",
-                    .header = bytes_of(given.header, "the header"),
-                    .sequence = given.sequence,
-                    .ttl_ms = given.ttl_ms};
+    const TicketInfo slip{.id = given.id != 0 ? given.id : random_id(),
+                          .request = bytes_of(given.request, "the request"),
+                          .member = given.member != nullptr ? given.member : "",
+                          .header = bytes_of(given.header, "the header"),
+                          .sequence = given.sequence,
+                          .ttl_ms = given.ttl_ms};
     if (id != nullptr) *id = slip.id;
     const kvs_query query{sizeof query, given.flags != 0 ? KVS_QUERY_EACH : 0,
                           given.spaces, given.space_count,

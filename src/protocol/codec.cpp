@@ -134,16 +134,16 @@ auto fields_of(Side& side) {
                                {"layer_count", &side.layer_count}});
 }
 
-auto fields_of(Slip& slip) {
-  return std::to_array<Field>({{"id", &slip.id},
-                               {"request", &slip.request},
-                               {"member", &slip.member},
-                               {"header", &slip.header},
-                               {"cause", &slip.cause, true},
-                               {"sequence", &slip.sequence},
-                               {"ttl_ms", &slip.ttl_ms},
-                               {"deliveries", &slip.deliveries},
-                               {"path", &slip.path}});
+auto fields_of(TicketInfo& info) {
+  return std::to_array<Field>({{"id", &info.id},
+                               {"request", &info.request},
+                               {"member", &info.member},
+                               {"header", &info.header},
+                               {"cause", &info.cause, true},
+                               {"sequence", &info.sequence},
+                               {"ttl_ms", &info.ttl_ms},
+                               {"deliveries", &info.deliveries},
+                               {"path", &info.path}});
 }
 
 auto fields_of(Changes& changes) {
@@ -341,7 +341,7 @@ void parse(std::string_view frame, std::span<const Field> fields) {
 std::string encode(const Request& request) { return Writer().pack(fields_of(const_cast<Request&>(request))); }
 std::string encode(const Reply& reply) { return Writer().pack(fields_of(const_cast<Reply&>(reply))); }
 std::string encode(const Side& side) { return Writer().pack(fields_of(const_cast<Side&>(side))); }
-std::string encode(const Slip& slip) { return Writer().pack(fields_of(const_cast<Slip&>(slip))); }
+std::string encode(const TicketInfo& info) { return Writer().pack(fields_of(const_cast<TicketInfo&>(info))); }
 std::string encode(const Changes& changes) { return Writer().pack(fields_of(const_cast<Changes&>(changes))); }
 
 void decode(std::string_view frame, Request& request) { parse(frame, fields_of(request)); }
@@ -351,9 +351,9 @@ void decode(std::string_view frame, Side& side) {
   parse(frame, fields_of(side));
 }
 
-void decode(std::string_view frame, Slip& slip) {
+void decode(std::string_view frame, TicketInfo& info) {
   if (frame.empty()) throw Error(KVS_INVALID, "the message lacks its ticket");
-  parse(frame, fields_of(slip));
+  parse(frame, fields_of(info));
 }
 
 void decode(std::string_view frame, Changes& changes) {

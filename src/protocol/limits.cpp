@@ -91,18 +91,18 @@ void check_peer_count(size_t peers) {
   if (peers > KVS_LINKS_MAX) throw Error(KVS_LIMIT, "{} peers are past the limit of {} links", peers, KVS_LINKS_MAX);
 }
 
-void check_ticket(const Request& request, const Slip& slip) {
+void check_ticket(const Request& request, const TicketInfo& info) {
   check_query(request);
   const auto within = [](size_t count, size_t most, std::string_view what) {
     if (count > most) throw Error(KVS_LIMIT, "a ticket with {} {} is past the limit of {}", count, what, most);
   };
   within(request.keys.size() * request.namespaces.size(), KVS_TICKET_OBJECTS_MAX, "objects");
-  within(slip.header.size(), KVS_HEADER_BYTES_MAX, "bytes of header");
-  check_request_id(slip.request);
-  within(slip.member.size(), kPlaceBytesMax, "bytes in its member's name");
-  if (slip.id == 0) throw Error(KVS_INVALID, "a ticket needs an id above 0");
-  if (slip.sequence > INT64_MAX) throw Error(KVS_LIMIT, "a sequence number is past the limit of {}", INT64_MAX);
-  if (request.keys.empty() && slip.header.empty()) throw Error(KVS_INVALID, "a ticket needs a key or a header");
+  within(info.header.size(), KVS_HEADER_BYTES_MAX, "bytes of header");
+  check_request_id(info.request);
+  within(info.member.size(), kPlaceBytesMax, "bytes in its member's name");
+  if (info.id == 0) throw Error(KVS_INVALID, "a ticket needs an id above 0");
+  if (info.sequence > INT64_MAX) throw Error(KVS_LIMIT, "a sequence number is past the limit of {}", INT64_MAX);
+  if (request.keys.empty() && info.header.empty()) throw Error(KVS_INVALID, "a ticket needs a key or a header");
 }
 
 void check_request_id(std::string_view id) {

@@ -66,7 +66,7 @@ struct Side {
 };
 
 // What a ticket says, besides its keys. It too travels inside one field.
-struct Slip {
+struct TicketInfo {
   uint64_t id = 0;
   std::string_view request;
   std::string_view member;
@@ -225,12 +225,12 @@ inline uint32_t ttl_at(std::string_view packed, size_t index) {
 std::string encode(const Request& request);
 std::string encode(const Reply& reply);
 std::string encode(const Side& side);
-std::string encode(const Slip& slip);
+std::string encode(const TicketInfo& info);
 // These throw KVS_INVALID or KVS_LIMIT, and allocate nothing that the frame's own length does not justify.
 void decode(std::string_view frame, Request& request);
 void decode(std::string_view frame, Reply& reply);
 void decode(std::string_view frame, Side& side);
-void decode(std::string_view frame, Slip& slip);
+void decode(std::string_view frame, TicketInfo& info);
 
 // The limits on what a request names. Both ends check them, with the same words.
 void check_namespace(std::string_view name, std::string_view layout);
@@ -242,7 +242,7 @@ void check_query(const Request& request);
 void check_name(std::string_view name, std::string_view what);
 void check_side(const Side& side, std::string_view what);
 void check_peer_count(size_t peers);
-void check_ticket(const Request& request, const Slip& slip);
+void check_ticket(const Request& request, const TicketInfo& info);
 void check_request_id(std::string_view id);
 void check_route_count(size_t routes);
 // Returns the version to speak with the sender of a hello.

@@ -6,12 +6,12 @@
 #include <csignal>
 
 #include "base/size.h"
-#include "sidecar/descriptors.h"
-#include "sidecar/directory.h"
-#include "sidecar/file_watch.h"
 #include "sidecar/monitor/http.h"
-#include "sidecar/service.h"
-#include "sidecar/supervisor.h"
+#include "sidecar/startup/cache_dir.h"
+#include "sidecar/startup/descriptors.h"
+#include "sidecar/startup/file_watch.h"
+#include "sidecar/startup/systemd.h"
+#include "sidecar/verbs/client_server.h"
 
 namespace kvside {
 namespace {
@@ -81,8 +81,8 @@ Next after_loss(const Paths& paths, const std::vector<std::filesystem::path>& lo
   return is_cache_lost ? Next::kStartEmpty : Next::kStart;
 }
 
-Next serve(const Config& config, const std::optional<Peers::Place>& place, Directory& directory, disk::Folder* folder,
-           StopSignals& stop, std::optional<Http>& http) {
+Next serve(const Config& config, const std::optional<Peers::Place>& place, CacheDir& directory,
+           disk::SegmentFiles* folder, StopSignals& stop, std::optional<Http>& http) {
   Records& records = directory.records();
   Store store(records, directory.index(), config.eviction);
   if (folder != nullptr) directory.index().note_disk();
@@ -108,8 +108,8 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Direc
                               : fmt::format("UCX over {} on {}, port {}", peers->engine().transport(),
                                             printable(peers->devices()), peers->ucx_port()));
   }
-  Service service(context, reactor, directory.paths().endpoint(), directory.paths().events_endpoint(), records,
-                  directory.lock_file(), directory.arena(), fetches, jobs, removals, peers ? &*peers : nullptr);
+  ClientServer service(context, reactor, directory.paths().endpoint(), directory.paths().events_endpoint(), records,
+                       directory.lock_file(), directory.arena(), fetches, jobs, removals, peers ? &*peers : nullptr);
   bool stopping = false;
   reactor.watch(stop.fd(), [&] {
     stopping = stop.arrived();
@@ -143,7 +143,7 @@ Next start(const Config& config, StopSignals& stop, bool starts_empty) {
   const auto check_stop = [&] {
     if (stop.arrived()) throw Stopped();
   };
-  Directory directory(config, check_stop);
+  CacheDir directory(config, check_stop);
   if (config.free) {
     directory.discard();
     log(Level::kInfo, "discarded the cache in {:?}; its memory is free once no client maps it",
@@ -153,7 +153,7 @@ Next start(const Config& config, StopSignals& stop, bool starts_empty) {
   if (place) place->check_port();
   std::optional<Http> http;
   if (config.http) http.emplace(*config.http, directory.paths().endpoint());
-  std::optional<disk::Folder> folder;
+  std::optional<disk::SegmentFiles> folder;
   if (!config.disk.empty()) folder.emplace(config.disk, config.lock_wait, config.wipe, check_stop);
   if (folder && config.wipe) folder->wipe();
   if (starts_empty) directory.discard();

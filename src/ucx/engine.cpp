@@ -67,10 +67,10 @@ void Engine::connect(uint64_t remote, const Door& door) {
   if (rdma_) post([=, this] { routes_.open(remote, door); });
 }
 
-void Engine::read(uint64_t transfer, uint64_t remote, const Door& door, std::string voucher, std::vector<Range> into,
-                  ReadOptions options) {
-  post([=, this, voucher = std::move(voucher), into = std::move(into)]() mutable {
-    reads_.start(transfer, remote, door, std::move(voucher), std::move(into), options);
+void Engine::read(uint64_t transfer, uint64_t remote, const Door& door, std::string read_request,
+                  std::vector<Range> into, ReadOptions options) {
+  post([=, this, read_request = std::move(read_request), into = std::move(into)]() mutable {
+    reads_.start(transfer, remote, door, std::move(read_request), std::move(into), options);
   });
 }
 

@@ -48,7 +48,7 @@ class Engine {
   // Has the RDMA handshake now, so that the first read need not wait for it.
   void connect(uint64_t remote, const Door& door);
   // The ranges belong to the engine until it reports the transfer's end, also after cancel().
-  void read(uint64_t transfer, uint64_t remote, const Door& door, std::string voucher, std::vector<Range> into,
+  void read(uint64_t transfer, uint64_t remote, const Door& door, std::string read_request, std::vector<Range> into,
             ReadOptions options = {});
   void cancel(uint64_t transfer);
   void disconnect(uint64_t remote);

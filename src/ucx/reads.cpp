@@ -48,15 +48,15 @@ void Reads::note_progress(Read& read) {
   }
 }
 
-void Reads::start(uint64_t transfer, uint64_t remote, const Door& door, std::string voucher, std::vector<Range> ranges,
-                  ReadOptions options) {
+void Reads::start(uint64_t transfer, uint64_t remote, const Door& door, std::string read_request,
+                  std::vector<Range> ranges, ReadOptions options) {
   Route& route = routes_.open(remote, door);
   if (!options.may_wait && route.reads++ == 0) route.heard = Clock::now();
   const AskHeader ask{transfer, total_bytes(ranges), options.checksums ? 0 : AskHeader::kConfirm, door.secret.size()};
   const auto landing = std::make_shared<Landing>(arena_, transfer, std::move(ranges), options.checksums);
   reads_.emplace(transfer, Read{landing, remote, route.channel, options.may_wait});
   if (landing->is_running()) {
-    routes_.ask(route, ask, door.secret + std::move(voucher));
+    routes_.ask(route, ask, door.secret + std::move(read_request));
   } else {
     has_ended_ = true;
   }

@@ -13,7 +13,7 @@ class Reads {
   Reads(Messenger& tcp, Worker* rdma, Routes& routes, std::span<char> arena);
 
   // `remote` names the process behind `door`. Its reads share one route.
-  void start(uint64_t transfer, uint64_t remote, const Door& door, std::string voucher, std::vector<Range> ranges,
+  void start(uint64_t transfer, uint64_t remote, const Door& door, std::string read_request, std::vector<Range> ranges,
              ReadOptions options);
   void cancel(uint64_t transfer);
 

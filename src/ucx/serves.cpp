@@ -64,11 +64,11 @@ bool Serves::lets_in(uint64_t channel, std::string_view secret) {
 }
 
 void Serves::take_ask(const AskHeader& header, std::string_view data, uint64_t channel) {
-  const std::string_view secret = data.substr(0, header.secret_bytes), voucher = data.substr(secret.size());
-  if (!lets_in(channel, secret) || voucher.size() > kVoucherBytesMax) return;
+  const std::string_view secret = data.substr(0, header.secret_bytes), read_request = data.substr(secret.size());
+  if (!lets_in(channel, secret) || read_request.size() > kReadRequestBytesMax) return;
   const bool is_one_sided = (header.flags & AskHeader::kOneSided) != 0;
   if (is_one_sided ? !key_.data.empty() : !demands_rdma_) {
-    return asked.push_back({channel, header.transfer, std::string(voucher), header.bytes,
+    return asked.push_back({channel, header.transfer, std::string(read_request), header.bytes,
                             (header.flags & AskHeader::kConfirm) != 0, is_one_sided});
   }
   if (demands_rdma_ && std::exchange(last_warned_, channel) != channel) {

@@ -1,8 +1,8 @@
 // The active messages of a transfer, which never go over RDMA, and what the transfer engine tells its user.
 //
-// The reader sends an ask, with a voucher that only the engine's user understands. The bytes of all the ranges that the
-// owner finds for it are one stream. The owner sends that in fragments, or, to a reader that has its key, says in which
-// places of its arena the stream lies, and the reader gets those by RDMA.
+// The reader sends an ask, with a read request that only the engine's user understands. The bytes of all the ranges
+// that the owner finds for it are one stream. The owner sends that in fragments, or, to a reader that has its key, says
+// in which places of its arena the stream lies, and the reader gets those by RDMA.
 //
 // UCX delivers in any order what a reader sends while it is still connecting. So a message of a reader may rely on an
 // earlier one only if that has been answered, and each ask shows the secret for itself.
@@ -21,9 +21,9 @@ namespace kvside::ucx {
 constexpr unsigned kAskMessage = 1, kFragmentMessage = 2;
 constexpr unsigned kGreetingMessage = 3, kKeyMessage = 4, kPlacesMessage = 5, kFinishedMessage = 6;
 constexpr size_t kFragmentBytes = size_t{512} << 10U;
-constexpr size_t kVoucherBytesMax = size_t{2} << 20U;
+constexpr size_t kReadRequestBytesMax = size_t{2} << 20U;
 
-// The data is the secret, if there is one, and then the voucher.
+// The data is the secret, if there is one, and then the read request.
 struct AskHeader {
   static constexpr uint64_t kConfirm = 1, kOneSided = 2;
 
@@ -99,7 +99,7 @@ struct ReadOptions {
 // A peer wants to read.
 struct Asked {
   uint64_t channel, transfer;
-  std::string voucher;
+  std::string read_request;
   uint64_t bytes = 0;  // To serve any other number is to refuse.
   bool wants_confirmation = false, is_one_sided = false;
 };

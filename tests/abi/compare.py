@@ -18,7 +18,7 @@ FORMATS = {
     "src/shm/format.h": r"",
     "src/shm/index.h": r"^(?!.*::kGroup$)",
     "src/sidecar/*/format.h": r"^(?!.*::Entries\b)",
-    "src/sidecar/tenants.h": r"::(Priority|Term)\b",
+    "src/sidecar/store/tenants.h": r"::(Priority|Term)\b",
 }
 NOTES = "src/sidecar/handoff/notes.cpp"
 ROOM_FOR_FIELDS = re.compile(r"\.(spare|unused)$")

@@ -27,7 +27,7 @@ BREAKS = [
     ("src/shm/format.h", r"(uint64_t queue;)\s*(uint64_t ticket;)", r"\2\1", "field kvside::EventRecord.queue was"),
     ("src/shm/format.h", r"'R'", "'S'", "constant kvside::kRecordsMagic was"),
     ("src/shm/index.h", r"(?<=kLinksOffset = )64", "128", "kLinksOffset was 64, and is 128"),
-    ("src/sidecar/tenants.h", r"kLow, kHigh", "kHigh, kLow", "constant kvside::Priority::kLow was 1"),
+    ("src/sidecar/store/tenants.h", r"kLow, kHigh", "kHigh, kLow", "constant kvside::Priority::kLow was 1"),
     ("src/sidecar/handoff/notes.cpp", r"note\.model, ", "", "note QueueNote.model was item 1, and is gone"),
     (RECORD, r"\Z", "symbol kvs_former = libkvside.so.0\n", "symbol kvs_former was libkvside.so.0, and is gone"),
 ]

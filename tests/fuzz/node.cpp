@@ -7,12 +7,12 @@
 namespace kvside::fuzz {
 namespace {
 
-Records& opened(Directory& directory) {
+Records& opened(CacheDir& directory) {
   directory.open();
   return directory.records();
 }
 
-Store make_store(Directory& directory, const Config& config) {
+Store make_store(CacheDir& directory, const Config& config) {
   Records& records = opened(directory);
   return {records, directory.index(), config.eviction};
 }

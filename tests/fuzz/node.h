@@ -3,8 +3,8 @@
 
 #include "fuzz.h"
 #include "protocol/dialer.h"
-#include "sidecar/directory.h"
-#include "sidecar/service.h"
+#include "sidecar/startup/cache_dir.h"
+#include "sidecar/verbs/client_server.h"
 
 namespace kvside::fuzz {
 
@@ -72,7 +72,7 @@ class Node {
   void require_whole();
 
   Config config;
-  Directory directory;
+  CacheDir directory;
   Store store;
   Reactor reactor;
   Jobs jobs;
@@ -84,7 +84,7 @@ class Node {
  private:
   Fd presence_;
   std::string endpoint_ = new_endpoint();
-  Service service_;
+  ClientServer service_;
   zmq::socket_t client_ = connect_to(endpoint_);
   zmq::message_t reply_;
 };

@@ -53,7 +53,7 @@ class MockSidecar {
 
   rig::Scratch scratch_;
   Config config_{.dir = scratch_ / "kvside", .size = kArenaBytes, .max_objects = 1};
-  Directory directory_{config_, [] {}};
+  CacheDir directory_{config_, [] {}};
   zmq::socket_t socket_{shared_context(), zmq::socket_type::router};
   std::mutex mutex_;
   std::deque<Reply> replies_;

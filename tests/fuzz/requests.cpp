@@ -1,6 +1,6 @@
 // Requests to a sidecar: from a client on its socket, and from a peer on its port.
 #include "node.h"
-#include "sidecar/voucher.h"
+#include "sidecar/peers/read_request.h"
 
 namespace kvside::fuzz {
 namespace {
@@ -45,7 +45,7 @@ std::vector<std::string> request_seeds() {
   const std::string sliced =
       encode(Side{.space = "a", .cache = "pool", .blocks = {1}, .slices = halves, .first_layer = 1});
   const std::string other = encode(Side{.target = 2, .blocks = {0}, .slices = halves, .layer_count = 1});
-  const std::string slip = encode(Slip{.id = 7, .request = "r", .header = "h", .ttl_ms = 9000});
+  const std::string info = encode(TicketInfo{.id = 7, .request = "r", .header = "h", .ttl_ms = 9000});
   const std::vector<kvs_bytes> stored = list({"k0", "k2"});
   const std::vector<std::vector<Request>> endings{
       {{.verb = "priority", .name = "low", .namespaces = a},
@@ -57,7 +57,7 @@ std::vector<std::string> request_seeds() {
        {.verb = "events", .first = 1, .stream = 1, .sequence = 1}},
       {{.verb = "create", .session = kSession, .name = "a", .queue = "q", .depth = 2, .deliveries = 1},
        {.verb = "create", .session = kSession, .queue = "g", .flags = KVS_GROUP_ORDERED, .places = list({"q"})},
-       {.verb = "send", .id = 7, .session = kSession, .namespaces = a, .keys = stored, .queue = "g", .ticket = slip},
+       {.verb = "send", .id = 7, .session = kSession, .namespaces = a, .keys = stored, .queue = "g", .ticket = info},
        {.verb = "take", .id = 8, .session = kSession, .name = "r", .queue = "q"},
        {.verb = "unlock", .session = kSession, .target = 8},
        {.verb = "take", .id = 9, .session = kSession, .queue = "q.exceptions"},
@@ -68,7 +68,7 @@ std::vector<std::string> request_seeds() {
       {{.verb = "create", .session = kSession, .queue = "q"},
        {.verb = "create", .session = kSession, .queue = "next"},
        {.verb = "time", .session = kSession, .flags = 1},
-       {.verb = "send", .id = 7, .session = kSession, .namespaces = a, .keys = stored, .queue = "q", .ticket = slip},
+       {.verb = "send", .id = 7, .session = kSession, .namespaces = a, .keys = stored, .queue = "q", .ticket = info},
        {.verb = "bind", .id = 8, .session = kSession, .sources = list({"q", "q"}), .places = list({"next", "discard"})},
        {.verb = "report", .topic = "queues"},
        {.verb = "unbind", .id = 9, .session = kSession, .sources = list({"q"}), .places = list({"next"})},
@@ -113,7 +113,7 @@ std::vector<std::string> request_seeds() {
   return seeds;
 }
 
-// A part that is no request is also tried as a voucher, which is the data of an ask over UCX.
+// A part that is no request is also tried as a read request, which is the data of an ask over UCX.
 bool run_peer_requests(std::string_view input) {
   const std::vector<std::string_view> frames = split(input);
   if (!has_request(frames)) return false;
@@ -126,21 +126,22 @@ bool run_peer_requests(std::string_view input) {
 
   FlushOrders orders(node.config, node.store, node.removals);
   const Links links(node.config, node.reactor, 1, engine, node.jobs, orders);
-  Allowance allowance(node.store.objects, kArenaBytes / 4);
-  Exports exports(node.fetches, engine, node.jobs, links, allowance, orders, 1);
+  PeerLimits peer_limits(node.store.objects, kArenaBytes / 4);
+  PeerLeases peer_leases(node.fetches, engine, node.jobs, links, peer_limits, orders, 1);
   const std::string endpoint = new_endpoint();
-  Router router(
-      shared_context(), node.reactor, node.directory.records(), endpoint,
-      [&](const Request& request, const Caller& caller) { exports.handle(request, caller, nullptr, router, Time()); });
+  RequestServer router(shared_context(), node.reactor, node.directory.records(), endpoint,
+                       [&](const Request& request, const Caller& caller) {
+                         peer_leases.handle(request, caller, nullptr, router, Time());
+                       });
   zmq::socket_t peer = connect_to(endpoint);
   bool is_valid = true;
   for (const std::string_view frame : frames) {
     if (node.ask(peer, frame).status == KVS_OK) continue;
-    const uint64_t served = exports.bytes_served();
-    exports.serve({.voucher = std::string(frame)});
-    is_valid &= exports.bytes_served() != served;
+    const uint64_t served = peer_leases.bytes_served();
+    peer_leases.serve({.read_request = std::string(frame)});
+    is_valid &= peer_leases.bytes_served() != served;
   }
-  exports.tick(Time() + std::chrono::hours(1));
+  peer_leases.tick(Time() + std::chrono::hours(1));
   const Objects::Totals& after = node.store.objects.totals();
   require(after.objects == before.objects && after.records == before.records, "a peer cannot change the cache");
   require(after.bytes_held == before.bytes_held, "a peer's leases expire");
@@ -158,10 +159,10 @@ std::vector<std::string> peer_request_seeds() {
                      .keys = list({"k0", "k1", "k2"}),
                      .each = true,
                      .timeout_ms = 3000};
-  const std::string read = join({encode(hello), encode(lock), Voucher{{9, 512}, {0, 4}}.pack()});
+  const std::string read = join({encode(hello), encode(lock), ReadRequest{{9, 512}, {0, 4}}.pack()});
   const std::string blocks = encode(Side{.space = "a", .cache = "pool", .blocks = {2, 0}});
   const Request open{.verb = "open", .id = 4096, .session = 9, .source = blocks};
-  return {read, join({encode(open), Voucher{{9, 4096}, {0, 1}, {2, 2}}.pack()}),
+  return {read, join({encode(open), ReadRequest{{9, 4096}, {0, 1}, {2, 2}}.pack()}),
           join({read, join_encoded<Request>({{.verb = "renew", .session = 9, .target = 512},
                                              {.verb = "unlock", .session = 9, .target = 512},
                                              {.verb = "ping"}})})};

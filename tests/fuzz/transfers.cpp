@@ -4,7 +4,7 @@
 #include "base/checksum.h"
 #include "node.h"
 #include "rig/process.h"
-#include "sidecar/voucher.h"
+#include "sidecar/peers/read_request.h"
 
 namespace kvside::fuzz {
 namespace {
@@ -25,9 +25,10 @@ std::string places(uint64_t position, const std::vector<ucx::Range>& ranges) {
 class Pull {
  public:
   Pull() : node_(bind_and_configure()), back_(connect_to("tcp://" + node_.peers->address())) {
-    worker_.receive(ucx::kAskMessage, [this](std::string_view header, std::string_view /*voucher*/, uint64_t channel) {
-      asks_.emplace_back(channel, ucx::read_header<ucx::AskHeader>(header).value().transfer);
-    });
+    worker_.receive(ucx::kAskMessage,
+                    [this](std::string_view header, std::string_view /*read_request*/, uint64_t channel) {
+                      asks_.emplace_back(channel, ucx::read_header<ucx::AskHeader>(header).value().transfer);
+                    });
     node_.call({.verb = "hello", .session = kOwnSession, .version = kProtocolVersion});
   }
 
@@ -196,7 +197,8 @@ bool run_active_messages(std::string_view input) {
     }
     if (!ucx::read_header<ucx::AskHeader>(message)) continue;
     const std::string_view data = message.substr(sizeof(ucx::AskHeader));
-    if (const auto voucher = Voucher::unpack(data)) require(voucher->pack() == data, "a voucher survives packing");
+    if (const auto read_request = ReadRequest::unpack(data))
+      require(read_request->pack() == data, "a voucher survives packing");
   }
 
   const bool is_done = landing.news.state == ucx::Landed::State::kDone;
@@ -213,7 +215,7 @@ bool run_active_messages(std::string_view input) {
 }
 
 std::vector<std::string> active_message_seeds() {
-  const std::string ask = bytes_of(ucx::AskHeader{512}) + Voucher{{9, 512}, {0, 4}}.pack();
+  const std::string ask = bytes_of(ucx::AskHeader{512}) + ReadRequest{{9, 512}, {0, 4}}.pack();
   return {join({{14, 0, 7, 10}, fragment(0, kStream.substr(0, 16)), fragment(16, kStream.substr(16)), ask}),
           join({{1, '\x8f'}, fragment(0, std::string(3000, 'a')), fragment(3000, std::string(856, 'b'))}),
           join({{14, 0, 7, 10, 0, 0, 0, 0, 0}, fragment(0, kStream), fragment(kStream.size(), "")}),

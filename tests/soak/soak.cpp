@@ -3,8 +3,8 @@
 
 #include <thread>
 
-#include "../disk_node.h"
 #include "board.h"
+#include "support/disk_node.h"
 
 namespace kvside::soak {
 namespace {

@@ -1,10 +1,10 @@
 // The soak's second part: tickets cross three sidecars, while those and their producers and consumers are killed.
 #include <thread>
 
-#include "../harness.h"
 #include "board.h"
 #include "rig/handoff.h"
 #include "soak.h"
+#include "support/harness.h"
 
 namespace kvside::soak::tickets {
 namespace {

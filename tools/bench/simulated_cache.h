@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "sidecar/eviction.h"
+#include "sidecar/store/eviction.h"
 
 namespace kvside::bench {
 

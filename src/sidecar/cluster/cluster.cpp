@@ -30,7 +30,11 @@ std::string survey_report(const std::vector<Survey::Row>& rows) {
 
 Cluster::Cluster(const Config& config, const Peers::Place& place, Peers& peers, Reactor& reactor, Store& store,
                  Jobs& jobs)
-    : peers_(peers), store_(store), jobs_(jobs), names_(config, reactor, peers.links()), arena_bytes_(config.size) {
+    : peers_(peers),
+      store_(store),
+      jobs_(jobs),
+      dns_discovery_(config, reactor, peers.links()),
+      arena_bytes_(config.size) {
   if (!place.directory) return;
   directory.emplace(*place.directory, Member{Address::parse(peers.address()), config.role, peers.shared().incarnation},
                     config.peer_timeout, reactor, store, jobs, peers.links());
@@ -57,7 +61,7 @@ std::vector<Address> Cluster::others(bool with_draining) const {
 
 // ---- Surveys ----
 
-void Cluster::survey(const Request& request, Router& router, const Caller& caller) {
+void Cluster::survey(const Request& request, RequestServer& router, const Caller& caller) {
   jobs_.check_room();
   const Request ask{.verb = "survey",
                     .namespaces = request.namespaces,
@@ -121,7 +125,7 @@ void Cluster::answer(const Request& request, Time deadline, const Removals::Done
 
 // ---- Leaving ----
 
-void Cluster::drain(const Request& request, Router& router, const Caller& caller) {
+void Cluster::drain(const Request& request, RequestServer& router, const Caller& caller) {
   const Time now = Clock::now();
   jobs_.cancel(drain_, now);
   Hold& hold = add_task(store_.holds, jobs_, jobs_.own_id());

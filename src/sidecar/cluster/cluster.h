@@ -1,9 +1,9 @@
 // What a node does as one of many: it finds the others, answers for all of them, and takes its leave.
 #pragma once
 
+#include "sidecar/cluster/cluster_index.h"
+#include "sidecar/cluster/dns_discovery.h"
 #include "sidecar/cluster/drain.h"
-#include "sidecar/cluster/names.h"
-#include "sidecar/cluster/prefix_directory.h"
 
 namespace kvside {
 
@@ -12,8 +12,8 @@ class Cluster {
   Cluster(const Config& config, const Peers::Place& place, Peers& peers, Reactor& reactor, Store& store, Jobs& jobs);
 
   // These three are clients' verbs, and may answer later.
-  void survey(const Request& request, Router& router, const Caller& caller);
-  void drain(const Request& request, Router& router, const Caller& caller);
+  void survey(const Request& request, RequestServer& router, const Caller& caller);
+  void drain(const Request& request, RequestServer& router, const Caller& caller);
   void resume();
   // This node's part of a survey. The reply has JSON, or KVS_RUNNING at the deadline, and then the request can be
   // repeated.
@@ -23,7 +23,7 @@ class Cluster {
 
   [[nodiscard]] bool is_draining() const { return is_draining_; }
 
-  std::optional<PrefixDirectory> directory;
+  std::optional<ClusterIndex> directory;
   std::function<std::string()> own_stats;
   std::function<void()> on_drain_or_resume;
 
@@ -34,7 +34,7 @@ class Cluster {
   Peers& peers_;
   Store& store_;
   Jobs& jobs_;
-  Names names_;
+  DnsDiscovery dns_discovery_;
   uint64_t arena_bytes_;
   bool is_draining_ = false;
   HoldId drain_{};

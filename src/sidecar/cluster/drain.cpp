@@ -1,6 +1,6 @@
 #include "sidecar/cluster/drain.h"
 
-#include "sidecar/push.h"
+#include "sidecar/transfers/push.h"
 
 namespace kvside {
 namespace {
@@ -114,7 +114,7 @@ void Drain::push(const Candidate& tip, Time now) {
     std::shared_ptr<Link> link = peers_.links().demand(heir, now);
     if (!link->wake(now)) throw Error(KVS_PEER_FAILED, "{}", link->trouble());
     Hold& hold = add_task(store_.holds, jobs_, jobs_.own_id(), std::move(chain));
-    Push& job = jobs_.start<Push>(hold, now, peers_.exports(), std::move(link), encode(ask), std::nullopt,
+    Push& job = jobs_.start<Push>(hold, now, peers_.peer_leases(), std::move(link), encode(ask), std::nullopt,
                                   ask.keys.size(), Time::max());
     job.parent = id();
     flights_.push_back({hold.id(), job.outcome(), tip, heir});

@@ -3,7 +3,7 @@
 
 #include <unordered_set>
 
-#include "sidecar/peers.h"
+#include "sidecar/cluster/peer_server.h"
 
 namespace kvside {
 

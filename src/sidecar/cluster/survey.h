@@ -1,7 +1,7 @@
 // Puts one question to many nodes, a few at a time, and gives a status and an answer for each.
 #pragma once
 
-#include "sidecar/links.h"
+#include "sidecar/peers/links.h"
 
 namespace kvside {
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <span>
 
-#include "sidecar/config.h"
+#include "sidecar/loop/config.h"
 
 struct ssl_ctx_st;
 

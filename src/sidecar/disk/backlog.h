@@ -2,7 +2,7 @@
 
 #include <list>
 
-#include "sidecar/store.h"
+#include "sidecar/store/store.h"
 
 namespace kvside::disk {
 

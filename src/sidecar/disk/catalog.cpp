@@ -1,7 +1,7 @@
 #include "sidecar/disk/catalog.h"
 
 #include "shm/hash.h"
-#include "sidecar/log.h"
+#include "sidecar/loop/log.h"
 
 namespace kvside::disk {
 
@@ -11,7 +11,7 @@ Catalog::Catalog(Namespaces& namespaces, uint64_t entries_max)
       bucket_count_(std::bit_ceil(entries_max / 2 + 1)),
       buckets_(bucket_count_) {}
 
-uint64_t Catalog::load(const Folder& folder) {
+uint64_t Catalog::load(const SegmentFiles& folder) {
   uint64_t damaged = 0;
   const std::map<uint64_t, NamespaceId> ids = load_spaces(folder, damaged);
   folder.visit_segments([&](uint64_t number, const std::optional<Entries>& found, uint64_t payload_bytes) {
@@ -46,7 +46,7 @@ uint64_t Catalog::load(const Folder& folder) {
   return damaged;
 }
 
-std::map<uint64_t, NamespaceId> Catalog::load_spaces(const Folder& folder, uint64_t& damaged) {
+std::map<uint64_t, NamespaceId> Catalog::load_spaces(const SegmentFiles& folder, uint64_t& damaged) {
   std::map<uint64_t, NamespaceId> ids;
   folder.visit_spaces([&](uint64_t number, const std::optional<SpaceRecord>& record) {
     damaged += record ? 0 : 1;

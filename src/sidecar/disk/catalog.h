@@ -5,8 +5,8 @@
 
 #include <deque>
 
-#include "sidecar/disk/folder.h"
-#include "sidecar/namespaces.h"
+#include "sidecar/disk/segment_files.h"
+#include "sidecar/store/namespaces.h"
 
 namespace kvside::disk {
 
@@ -38,7 +38,7 @@ class Catalog {
   Catalog(Namespaces& namespaces, uint64_t entries_max);
 
   // Reads the files, and returns how many records were damaged.
-  uint64_t load(const Folder& folder);
+  uint64_t load(const SegmentFiles& folder);
 
   [[nodiscard]] Entry* find(NamespaceId space, std::string_view key) const;
   // Null if it is forgotten.
@@ -64,13 +64,13 @@ class Catalog {
   [[nodiscard]] uint64_t entries() const { return entries_; }
   [[nodiscard]] uint64_t bytes() const { return segment_bytes_ + spaces_.size() * kBlockBytes; }
 
-  Folder::Deletions deletions;
+  SegmentFiles::Deletions deletions;
   std::function<void(const Entry&)> on_forget;
 
  private:
   using Spaces = std::map<NamespaceId, Space>;
 
-  std::map<uint64_t, NamespaceId> load_spaces(const Folder& folder, uint64_t& damaged);
+  std::map<uint64_t, NamespaceId> load_spaces(const SegmentFiles& folder, uint64_t& damaged);
   Spaces::iterator add_space(NamespaceId id, uint64_t number);
   void collect(Spaces::iterator space);
   Entry& append(NamespaceId space, const EntryRecord& record);

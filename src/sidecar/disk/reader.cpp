@@ -1,6 +1,6 @@
 #include "sidecar/disk/reader.h"
 
-#include "sidecar/log.h"
+#include "sidecar/loop/log.h"
 
 namespace kvside::disk {
 namespace {
@@ -11,7 +11,7 @@ constexpr uint64_t kRunBytesMax = uint64_t{1} << 20U, kRunGapBytesMax = uint64_t
 
 }  // namespace
 
-Reader::Reader(const Folder& folder, Catalog& catalog, Counters& counters, const Signal& news)
+Reader::Reader(const SegmentFiles& folder, Catalog& catalog, Counters& counters, const Signal& news)
     : folder_(folder),
       catalog_(catalog),
       counters_(counters),

@@ -2,7 +2,7 @@
 
 #include "sidecar/disk/catalog.h"
 #include "sidecar/disk/counters.h"
-#include "sidecar/workers.h"
+#include "sidecar/loop/workers.h"
 #include "ucx/wire.h"
 
 namespace kvside::disk {
@@ -17,7 +17,7 @@ class Reader {
     uint32_t checksum;
   };
 
-  Reader(const Folder& folder, Catalog& catalog, Counters& counters, const Signal& news);
+  Reader(const SegmentFiles& folder, Catalog& catalog, Counters& counters, const Signal& news);
 
   // An object that cannot be read lands with a wrong checksum, and is forgotten.
   void read(uint64_t transfer, std::span<const Wanted> objects, Time now);
@@ -51,7 +51,7 @@ class Reader {
   void finish(uint64_t transfer, const Run& run, std::span<const uint32_t> checksums);
   void note_news(uint64_t transfer);
 
-  const Folder& folder_;
+  const SegmentFiles& folder_;
   Catalog& catalog_;
   Counters& counters_;
   const Signal& news_;

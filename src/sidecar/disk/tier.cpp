@@ -3,7 +3,7 @@
 #include <poll.h>
 
 #include "base/size.h"
-#include "sidecar/log.h"
+#include "sidecar/loop/log.h"
 
 namespace kvside::disk {
 namespace {
@@ -17,7 +17,7 @@ constexpr Millis kStopStall{20'000}, kStopInterval{50};
 
 }  // namespace
 
-Tier::Tier(Folder& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store,
+Tier::Tier(SegmentFiles& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store,
            Verifier& verifier, Jobs& jobs, Reactor& reactor)
     : arena_(arena),
       store_(store),

@@ -4,16 +4,16 @@
 
 #include "sidecar/disk/reader.h"
 #include "sidecar/disk/writer.h"
-#include "sidecar/jobs.h"
-#include "sidecar/reactor.h"
+#include "sidecar/loop/jobs.h"
+#include "sidecar/loop/reactor.h"
 
 namespace kvside::disk {
 
 class Tier final : LowerTier, Observer {
  public:
   // Reads the catalog, and starts to write what only RAM has.
-  Tier(Folder& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store, Verifier& verifier,
-       Jobs& jobs, Reactor& reactor);
+  Tier(SegmentFiles& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store,
+       Verifier& verifier, Jobs& jobs, Reactor& reactor);
   ~Tier() override;
 
   // All zero for a miss. It has no offset.

@@ -1,8 +1,8 @@
 #include "sidecar/disk/writer.h"
 
 #include "base/size.h"
-#include "sidecar/flush_log.h"
-#include "sidecar/log.h"
+#include "sidecar/integrity/flush_log.h"
+#include "sidecar/loop/log.h"
 
 namespace kvside::disk {
 namespace {
@@ -16,7 +16,7 @@ constexpr Millis kMeasureInterval{1000};
 
 }  // namespace
 
-Writer::Writer(Folder& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store,
+Writer::Writer(SegmentFiles& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store,
                Verifier& verifier, Catalog& catalog, Counters& counters, const Signal& news)
     : folder_(folder),
       size_(size),
@@ -90,7 +90,7 @@ bool Writer::has_room_in_segment() const {
 }
 
 void Writer::take_objects(Batch& batch) {
-  Folder::Addition& addition = batch.addition;
+  SegmentFiles::Addition& addition = batch.addition;
   uint64_t offset = 0, bytes = 0;
   for (uint32_t taken = 0; taken < kSegmentEntriesMax && bytes < kBatchBytes && backlog_.front() != kNoSlot; ++taken) {
     const Slot slot = backlog_.front();
@@ -195,7 +195,7 @@ void Writer::finish(Batch& batch) {
 }
 
 void Writer::drop_damaged(const Batch& batch) {
-  const Folder::Addition& addition = batch.addition;
+  const SegmentFiles::Addition& addition = batch.addition;
   std::vector<Slot> damaged;
   for (uint32_t i = 0; i < batch.slots.size(); ++i) {
     if (batch.checksums[i] == addition.entries[i].checksum) continue;

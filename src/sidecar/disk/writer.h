@@ -5,9 +5,9 @@
 #include "sidecar/disk/backlog.h"
 #include "sidecar/disk/catalog.h"
 #include "sidecar/disk/counters.h"
-#include "sidecar/store.h"
-#include "sidecar/verifier.h"
-#include "sidecar/workers.h"
+#include "sidecar/integrity/verifier.h"
+#include "sidecar/loop/workers.h"
+#include "sidecar/store/store.h"
 
 namespace kvside::disk {
 
@@ -24,8 +24,8 @@ struct Removal {
 // sooner.
 class Writer {
  public:
-  Writer(Folder& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store, Verifier& verifier,
-         Catalog& catalog, Counters& counters, const Signal& news);
+  Writer(SegmentFiles& folder, uint64_t size, std::span<char> arena, const Records& records, Store& store,
+         Verifier& verifier, Catalog& catalog, Counters& counters, const Signal& news);
 
   // The object is new in RAM.
   void offer(Slot slot);
@@ -46,8 +46,8 @@ class Writer {
 
  private:
   struct Batch {
-    Folder::Deletions deletions;
-    Folder::Addition addition;
+    SegmentFiles::Deletions deletions;
+    SegmentFiles::Addition addition;
     std::vector<Slot> slots;
     std::vector<std::pair<NamespaceId, Catalog::Space>> spaces;  // As they are once their files are written.
     std::vector<std::shared_ptr<Removal>> removals;
@@ -74,7 +74,7 @@ class Writer {
   void fail(Batch& batch);
   void set_limit(uint64_t room);
 
-  Folder& folder_;
+  SegmentFiles& folder_;
   uint64_t size_;
   std::span<char> arena_;
   Store& store_;

@@ -28,7 +28,7 @@ std::string_view master_name(std::string_view name) {
 // ---- After a restart ----
 
 Queues::Queues(Records& records, Store& store, std::span<char> arena)
-    : records_(records), store_(store), arena_(arena), ledger_(records) {
+    : records_(records), store_(store), arena_(arena), outcome_log_(records) {
   std::map<HoldKind, std::vector<Hold*>> found;
   for (const auto& [id, hold] : store.holds.all()) found[hold.about.kind].push_back(store.holds.find(id));
   for (Hold* hold : found[HoldKind::kQueue]) {
@@ -38,7 +38,7 @@ Queues::Queues(Records& records, Store& store, std::span<char> arena)
       store.holds.release(*hold);
       continue;
     }
-    ledger_.open();
+    outcome_log_.open();
     changed.insert(note.name);
     by_id_[hold->about.id] = &queues_.emplace(note.name, Queue{note, hold}).first->second;
   }
@@ -60,7 +60,7 @@ void Queues::adopt_ticket(Hold& hold) {
   if (lacks_something || (hold.entries.size() == 1 && !note.has_header && note.cause.empty())) {
     ++records_.damaged;
     if (!note.path.empty()) {  // The queue before this one still has it whole.
-      ledger_.add(queue->id(), note.id, KVS_TICKET_WAITING);
+      outcome_log_.add(queue->id(), note.id, KVS_TICKET_WAITING);
       return store_.holds.release(hold);
     }
     kept = &make_empty_exception(hold, note);
@@ -90,7 +90,7 @@ Queue& Queues::create(QueueNote note) {
   if (queues_.size() >= KVS_QUEUES_MAX && note.deliveries_max != 0) {
     throw Error(KVS_LIMIT, "the sidecar is at its limit of {} queues and groups", KVS_QUEUES_MAX);
   }
-  ledger_.open();
+  outcome_log_.open();
   Hold& hold = store_.holds.add(
       {.owner = kNodeOwner, .id = random_id(), .created_unix_ms = unix_ms(), .ranks = 1, .kind = HoldKind::kQueue}, {},
       to_note(note));
@@ -141,12 +141,12 @@ const Queue& Queues::master_of(const Queue& queue) const {
 }
 
 Reply Queues::news(const Queue& queue, uint64_t known_id, uint64_t cursor) const {
-  const bool has_gap = known_id != queue.id() || !ledger_.has_all_after(cursor);
+  const bool has_gap = known_id != queue.id() || !outcome_log_.has_all_after(cursor);
   Reply reply{.count = queue.length(),
-              .next = ledger_.last(),
+              .next = outcome_log_.last(),
               .queue_id = queue.id(),
               .flags = (queue.is_full() ? kFull : 0) | (queue.is_abandoned() ? kAbandoned : 0) | (has_gap ? kGap : 0)};
-  if (!has_gap) ledger_.read_after(cursor, queue.id(), reply.tickets, reply.statuses);
+  if (!has_gap) outcome_log_.read_after(cursor, queue.id(), reply.tickets, reply.statuses);
   return reply;
 }
 
@@ -158,46 +158,46 @@ kvs_ticket_state Queues::state_of(const Queue& queue, uint64_t id, std::span<con
     throw Error(KVS_INVALID, "the ticket has come back to {:?}, so its routes form a loop", queue.note.name);
   }
   const auto found = queue.tickets.find(id);
-  if (found == queue.tickets.end()) return ledger_.outcome(queue.id(), id);
+  if (found == queue.tickets.end()) return outcome_log_.outcome(queue.id(), id);
   return found->second->is_taken() ? KVS_TICKET_IN_FLIGHT : KVS_TICKET_WAITING;
 }
 
 // The header is an object that no key finds, so it goes with its last pin.
-Ticket& Queues::admit(Queue& queue, const Slip& slip, const Request& request, std::vector<Slot> objects) {
+Ticket& Queues::admit(Queue& queue, const TicketInfo& info, const Request& request, std::vector<Slot> objects) {
   std::array<Slot, 1> header{};
   const Pins pins(store_.objects, header);
-  if (!slip.header.empty()) {
+  if (!info.header.empty()) {
     const NamespaceId space = store_.namespaces.open(as_view(request.namespaces.front()), request.layout(0));
-    header[0] = store_.objects.reserve(space, "header", slip.header.size(), kNoSlot);
+    header[0] = store_.objects.reserve(space, "header", info.header.size(), kNoSlot);
     if (header[0] == kNoSlot)
       throw Error(KVS_NO_ROOM, "no room for the ticket's header: too much of the arena is held");
-    slip.header.copy(arena_.data() + store_.objects[header[0]].offset, slip.header.size());
-    store_.objects.commit_unlisted(header[0], checksum(slip.header.data(), slip.header.size()));
+    info.header.copy(arena_.data() + store_.objects[header[0]].offset, info.header.size());
+    store_.objects.commit_unlisted(header[0], checksum(info.header.data(), info.header.size()));
   }
   const size_t ranks = objects.empty() ? 1 : request.namespaces.size();
   objects.push_back(header[0]);
-  return add(queue, slip, std::move(objects), ranks, request.each);
+  return add(queue, info, std::move(objects), ranks, request.each);
 }
 
-Ticket& Queues::admit(Queue& queue, const Slip& slip, const Ticket& original) {
-  return add(queue, slip, original.hold->entries, original.ranks(), original.hold->about.unchained != 0);
+Ticket& Queues::admit(Queue& queue, const TicketInfo& info, const Ticket& original) {
+  return add(queue, info, original.hold->entries, original.ranks(), original.hold->about.unchained != 0);
 }
 
-Ticket& Queues::add(Queue& queue, const Slip& slip, std::vector<Slot> entries, size_t ranks, bool unchained) {
+Ticket& Queues::add(Queue& queue, const TicketInfo& info, std::vector<Slot> entries, size_t ranks, bool unchained) {
   const uint64_t now_us = unix_us(), number = next_number();
-  const uint64_t ttl_ms = std::min(slip.ttl_ms != 0 ? slip.ttl_ms : queue.note.ttl_ms, kTtlMsMax);
+  const uint64_t ttl_ms = std::min(info.ttl_ms != 0 ? info.ttl_ms : queue.note.ttl_ms, kTtlMsMax);
   TicketNote note{
-      .id = slip.id,
+      .id = info.id,
       .queue = queue.id(),
-      .request = std::string(slip.request),
-      .member = std::string(slip.member),
-      .sequence = slip.sequence == 0 && queue.note.is_ordered ? queue.note.last_numbered + 1 : slip.sequence,
-      .path = slip.path,
+      .request = std::string(info.request),
+      .member = std::string(info.member),
+      .sequence = info.sequence == 0 && queue.note.is_ordered ? queue.note.last_numbered + 1 : info.sequence,
+      .path = info.path,
       .has_header = entries.back() != kNoSlot,
       .arrived_us = now_us,
       .expiry_us = ttl_ms != 0 ? now_us + ttl_ms * 1000 : 0,
       .place = number,
-      .deliveries = std::min<uint64_t>(slip.deliveries, UINT32_MAX)};
+      .deliveries = std::min<uint64_t>(info.deliveries, UINT32_MAX)};
   Hold& hold = store_.holds.add({.owner = kNodeOwner,
                                  .id = number,
                                  .created_unix_ms = now_us / 1000,
@@ -216,24 +216,24 @@ Ticket& Queues::add(Queue& queue, const Slip& slip, std::vector<Slot> entries, s
   return ticket;
 }
 
-Slip Queues::slip_of(const Ticket& ticket) const {
+TicketInfo Queues::info_of(const Ticket& ticket) const {
   const TicketNote& note = ticket.note;
-  Slip slip{.id = note.id,
-            .request = note.request,
-            .member = ticket.queue->note.is_group() ? "" : std::string_view(note.member),
-            .cause = note.cause,
-            .sequence = note.sequence,
-            .ttl_ms = note.expiry_us != 0 ? since(unix_us(), note.expiry_us) / 1000 + 1 : 0,
-            .deliveries = note.deliveries,
-            .path = note.path};
-  slip.path.push_back(note.queue);
+  TicketInfo info{.id = note.id,
+                  .request = note.request,
+                  .member = ticket.queue->note.is_group() ? "" : std::string_view(note.member),
+                  .cause = note.cause,
+                  .sequence = note.sequence,
+                  .ttl_ms = note.expiry_us != 0 ? since(unix_us(), note.expiry_us) / 1000 + 1 : 0,
+                  .deliveries = note.deliveries,
+                  .path = note.path};
+  info.path.push_back(note.queue);
   if (has_damaged_header(ticket)) {
-    slip.cause = kHeaderIsDamaged;
+    info.cause = kHeaderIsDamaged;
   } else if (note.has_header) {
     const ObjectRecord& header = store_.objects[ticket.hold->entries.back()];
-    slip.header = {arena_.data() + header.offset, header.size};
+    info.header = {arena_.data() + header.offset, header.size};
   }
-  return slip;
+  return info;
 }
 
 // The format lets a header have no checksum, and then has 0 in its place.
@@ -354,7 +354,7 @@ void Queues::time(const Ticket& ticket, kvs_ticket_state outcome) {
 }
 
 void Queues::end(Ticket& ticket, kvs_ticket_state outcome) {
-  ledger_.add(ticket.queue->id(), ticket.note.id, outcome);
+  outcome_log_.add(ticket.queue->id(), ticket.note.id, outcome);
   time(ticket, outcome);
   index(ticket, false);
   on_end(ticket);
@@ -405,7 +405,7 @@ void Queues::bury(Queue& queue) {
     note.place = next_number();
     note.outcome = 0;
     if (!store_.holds.annotate(*ticket.hold, to_note(note))) throw Error(KVS_LIMIT, "the table of holds is full");
-    ledger_.add(queue.id(), note.id, KVS_TICKET_EXCEPTION);
+    outcome_log_.add(queue.id(), note.id, KVS_TICKET_EXCEPTION);
     time(ticket, KVS_TICKET_EXCEPTION);
     index(ticket, false);
     ticket = {std::move(note), ticket.hold, &exceptions};

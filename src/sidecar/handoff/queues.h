@@ -8,9 +8,9 @@
 #include <deque>
 #include <functional>
 
-#include "sidecar/handoff/ledger.h"
 #include "sidecar/handoff/notes.h"
-#include "sidecar/store.h"
+#include "sidecar/handoff/outcome_log.h"
+#include "sidecar/store/store.h"
 
 namespace kvside {
 
@@ -94,11 +94,11 @@ class Queues {
   // because the ticket has come round in a loop.
   [[nodiscard]] kvs_ticket_state state_of(const Queue& queue, uint64_t id, std::span<const uint64_t> path = {}) const;
   // The caller has seen that it is new, and that there is room, and holds its objects. `request` has its namespaces.
-  Ticket& admit(Queue& queue, const Slip& slip, const Request& request, std::vector<Slot> objects);
+  Ticket& admit(Queue& queue, const TicketInfo& info, const Request& request, std::vector<Slot> objects);
   // The same for a copy of a ticket on this node.
-  Ticket& admit(Queue& queue, const Slip& slip, const Ticket& original);
+  Ticket& admit(Queue& queue, const TicketInfo& info, const Ticket& original);
   // As it goes on to a later queue, or to a consumer. It points into the ticket, and leaves a damaged header out.
-  [[nodiscard]] Slip slip_of(const Ticket& ticket) const;
+  [[nodiscard]] TicketInfo info_of(const Ticket& ticket) const;
   [[nodiscard]] bool has_damaged_header(const Ticket& ticket) const;
   // These two point into the records.
   [[nodiscard]] std::vector<kvs_bytes> keys_of(const Ticket& ticket) const;
@@ -111,7 +111,9 @@ class Queues {
   bool turn_away(Ticket& ticket);
   void deliver(Ticket& ticket, HoldId lease);
   // For a ticket that a consumer gave back, here or further on.
-  void count_return(const Ticket& ticket) { ledger_.add(ticket.queue->id(), ticket.note.id, KVS_TICKET_IN_FLIGHT); }
+  void count_return(const Ticket& ticket) {
+    outcome_log_.add(ticket.queue->id(), ticket.note.id, KVS_TICKET_IN_FLIGHT);
+  }
   // With KVS_TICKET_WAITING it has no outcome, and goes back to the queue that it came from.
   void end(Ticket& ticket, kvs_ticket_state outcome);
   void recall(Queue& queue, std::span<const uint64_t> ids);
@@ -145,7 +147,7 @@ class Queues {
  private:
   void adopt_ticket(Hold& hold);
   Hold& make_empty_exception(Hold& damaged, TicketNote& note);
-  Ticket& add(Queue& queue, const Slip& slip, std::vector<Slot> entries, size_t ranks, bool unchained);
+  Ticket& add(Queue& queue, const TicketInfo& info, std::vector<Slot> entries, size_t ranks, bool unchained);
   void index(Ticket& ticket, bool is_added);
   void time(const Ticket& ticket, kvs_ticket_state outcome);
   static void take_back(Ticket& ticket);
@@ -153,7 +155,7 @@ class Queues {
   Records& records_;
   Store& store_;
   std::span<char> arena_;
-  Ledger ledger_;
+  OutcomeLog outcome_log_;
   std::map<std::string, Queue, std::less<>> queues_;
   std::map<uint64_t, Queue*> by_id_;
   std::map<uint64_t, Ticket> tickets_;  // By number.

@@ -4,7 +4,7 @@ namespace kvside {
 namespace {
 
 constexpr size_t kStickyRequestsMax = 65536;
-// A probe's outlet is looked at again after this, to let it go.
+// A probe's forwarder is looked at again after this, to let it go.
 constexpr Millis kProbeInterval{100};
 
 bool lists(const std::vector<std::string>& places, std::string_view place) {
@@ -28,13 +28,13 @@ std::string parse_place(std::string_view text) {
 Routing::Routing(Queues& queues, Peers* peers) : queues_(queues), peers_(peers) {
   queues.on_end = [this](Ticket& ticket) {
     for (const std::string& place : ticket.note.legs) {
-      outlets_.at(place).outlet->forget(ticket);
+      forwarders_.at(place).forwarder->forget(ticket);
       due_.insert(place);
     }
   };
   for (auto& [number, ticket] : queues.tickets()) {
     for (const std::string& place : ticket.note.legs) {
-      entry_of(place).outlet->adopt(ticket);
+      entry_of(place).forwarder->adopt(ticket);
       if (ticket.queue->note.is_group()) stick(ticket, place);
     }
   }
@@ -43,45 +43,45 @@ Routing::Routing(Queues& queues, Peers* peers) : queues_(queues), peers_(peers) 
 
   peers->links().on_change = [this](Link& link) {
     for (const auto& [serial, weak] : remote_) {
-      const auto outlet = weak.lock();
-      if (!outlet->uses(link)) continue;
-      outlet->link_changed(Clock::now());
-      due_.insert(outlet->place());
+      const auto forwarder = weak.lock();
+      if (!forwarder->uses(link)) continue;
+      forwarder->link_changed(Clock::now());
+      due_.insert(forwarder->place());
     }
   };
   peers->links().on_reply = [this](Link& link, const Reply& reply) {
-    const auto found = remote_.find(RemoteOutlet::serial_of(reply.id));
-    const auto outlet = found != remote_.end() ? found->second.lock() : nullptr;
-    if (!outlet || !outlet->uses(link)) return;
-    outlet->replied(reply, Clock::now());
-    due_.insert(outlet->place());
+    const auto found = remote_.find(RemoteForwarder::serial_of(reply.id));
+    const auto forwarder = found != remote_.end() ? found->second.lock() : nullptr;
+    if (!forwarder || !forwarder->uses(link)) return;
+    forwarder->replied(reply, Clock::now());
+    due_.insert(forwarder->place());
   };
 }
 
 // ---- The graph ----
 
 Routing::Entry& Routing::entry_of(const std::string& place) {
-  Entry& entry = outlets_[place];
-  if (!entry.outlet && is_remote(place)) {
-    const auto outlet = std::make_shared<RemoteOutlet>(queues_, place, peers_, ++last_serial_ & INT32_MAX);
-    remote_[last_serial_ & INT32_MAX] = outlet;
-    entry.outlet = outlet;
-  } else if (!entry.outlet) {
-    entry.outlet = std::make_shared<LocalOutlet>(queues_, place);
+  Entry& entry = forwarders_[place];
+  if (!entry.forwarder && is_remote(place)) {
+    const auto forwarder = std::make_shared<RemoteForwarder>(queues_, place, peers_, ++last_serial_ & INT32_MAX);
+    remote_[last_serial_ & INT32_MAX] = forwarder;
+    entry.forwarder = forwarder;
+  } else if (!entry.forwarder) {
+    entry.forwarder = std::make_shared<LocalForwarder>(queues_, place);
   }
   due_.insert(place);
   return entry;
 }
 
-std::shared_ptr<Outlet> Routing::probe(const std::string& place) {
-  std::shared_ptr<Outlet> outlet = entry_of(place).outlet;
-  outlet->ask_anew();
-  return outlet;
+std::shared_ptr<Forwarder> Routing::probe(const std::string& place) {
+  std::shared_ptr<Forwarder> forwarder = entry_of(place).forwarder;
+  forwarder->ask_anew();
+  return forwarder;
 }
 
 void Routing::reconfigure() {
   mergers_.clear();
-  for (auto& [place, entry] : outlets_) {
+  for (auto& [place, entry] : forwarders_) {
     entry.groups.clear();
     entry.has_route = false;
     entry.may_have_orphans = true;
@@ -147,7 +147,7 @@ void Routing::check_route(const Queue& source, const std::string& place) const {
 // ---- Choosing ----
 
 void Routing::queue_changed(const std::string& name) {
-  if (const auto entry = outlets_.find(name); entry != outlets_.end()) due_.insert(name);
+  if (const auto entry = forwarders_.find(name); entry != forwarders_.end()) due_.insert(name);
   if (!queues_.all().contains(name)) return;
   Queue& queue = queues_.get(name);
   if (const Queue* merger = merger_of(queue); merger != nullptr && merger->note.is_ordered && !queue.note.is_group()) {
@@ -166,19 +166,19 @@ void Routing::assign(Ticket& ticket, const std::vector<std::string>& places) {
         continue;
       }
       same.note.legs.push_back(place);
-      Outlet& outlet = *entry_of(place).outlet;
-      outlet.add(same);
-      outlet.last_turn = same.note.turn;
+      Forwarder& forwarder = *entry_of(place).forwarder;
+      forwarder.add(same);
+      forwarder.last_turn = same.note.turn;
     }
   });
 }
 
 bool Routing::has_failed(const Queue& group, const std::string& member) const {
-  return outlet(member).is_gone() || lists(group.note.marked, member);
+  return forwarder(member).is_gone() || lists(group.note.marked, member);
 }
 
 bool Routing::is_usable(const Queue& group, const std::string& member) const {
-  return !has_failed(group, member) && !outlet(member).is_draining();
+  return !has_failed(group, member) && !forwarder(member).is_draining();
 }
 
 bool Routing::has_usable(const Queue& group) const {
@@ -206,7 +206,7 @@ const std::string& Routing::choose(const Queue& group, const Ticket& ticket) con
     return member;
   }
   return *std::ranges::min_element(members, {}, [&](const std::string& member) {
-    return std::tuple(!is_usable(group, member), outlet(member).load(), outlet(member).last_turn);
+    return std::tuple(!is_usable(group, member), forwarder(member).load(), forwarder(member).last_turn);
   });
 }
 
@@ -252,7 +252,7 @@ void Routing::fail_over(const Queue& group) {
   if (!has_usable(group)) return;
   for (const std::string& member : group.note.members) {
     if (is_usable(group, member)) continue;
-    Outlet& unusable = *outlets_.at(member).outlet;
+    Forwarder& unusable = *forwarders_.at(member).forwarder;
     for (Ticket* ticket : unusable.tickets(!has_failed(group, member))) {
       if (ticket->queue != &group) continue;
       unusable.revoke(*ticket);
@@ -262,46 +262,46 @@ void Routing::fail_over(const Queue& group) {
 }
 
 void Routing::review(Entry& entry) {
-  Outlet& outlet = *entry.outlet;
-  const bool was_gone = std::exchange(entry.was_gone, outlet.is_gone());
-  const bool was_draining = std::exchange(entry.was_draining, outlet.is_draining());
-  if (was_gone != entry.was_gone || was_draining != entry.was_draining || (was_draining && outlet.pending() != 0)) {
+  Forwarder& forwarder = *entry.forwarder;
+  const bool was_gone = std::exchange(entry.was_gone, forwarder.is_gone());
+  const bool was_draining = std::exchange(entry.was_draining, forwarder.is_draining());
+  if (was_gone != entry.was_gone || was_draining != entry.was_draining || (was_draining && forwarder.pending() != 0)) {
     for (const std::string& group : entry.groups) {
       fail_over(queues_.get(group));
       queues_.changed.insert(group);
     }
   }
   if (!entry.may_have_orphans) return;
-  const auto is_orphan = [&](const Ticket* ticket) { return !lists(routes_of(*ticket->queue), outlet.place()); };
-  for (Ticket* ticket : outlet.tickets(true)) {
+  const auto is_orphan = [&](const Ticket* ticket) { return !lists(routes_of(*ticket->queue), forwarder.place()); };
+  for (Ticket* ticket : forwarder.tickets(true)) {
     if (!is_orphan(ticket)) continue;
-    outlet.revoke(*ticket);
-    due_.insert(outlet.place());
+    forwarder.revoke(*ticket);
+    due_.insert(forwarder.place());
   }
-  entry.may_have_orphans = std::ranges::any_of(outlet.tickets(false), is_orphan);
+  entry.may_have_orphans = std::ranges::any_of(forwarder.tickets(false), is_orphan);
 }
 
 bool Routing::step(Time now) {
   if (now >= next_check_) {
     next_check_ = Time::max();
-    for (const auto& [place, entry] : outlets_) {
+    for (const auto& [place, entry] : forwarders_) {
       if (now >= entry.next_step) due_.insert(place);
       if (now < entry.next_step) next_check_ = std::min(next_check_, entry.next_step);
     }
   }
   if (due_.empty()) return false;
-  const auto found = outlets_.find(due_.extract(due_.begin()).value());
-  if (found == outlets_.end()) return true;
+  const auto found = forwarders_.find(due_.extract(due_.begin()).value());
+  if (found == forwarders_.end()) return true;
   Entry& entry = found->second;
-  const bool is_probed = entry.outlet.use_count() > 1;
-  entry.outlet->is_watched = is_probed || !entry.groups.empty() || (entry.has_route && !entry.outlet->is_known());
+  const bool is_probed = entry.forwarder.use_count() > 1;
+  entry.forwarder->is_watched = is_probed || !entry.groups.empty() || (entry.has_route && !entry.forwarder->is_known());
   // What has just been heard decides first what is still to be offered.
   review(entry);
-  entry.next_step = std::min(entry.outlet->step(now), is_probed ? now + kProbeInterval : Time::max());
+  entry.next_step = std::min(entry.forwarder->step(now), is_probed ? now + kProbeInterval : Time::max());
   review(entry);
   next_check_ = std::min(next_check_, entry.next_step);
-  if (!entry.outlet->is_watched && !entry.has_route && entry.outlet->is_idle()) {
-    outlets_.erase(found);
+  if (!entry.forwarder->is_watched && !entry.has_route && entry.forwarder->is_idle()) {
+    forwarders_.erase(found);
     std::erase_if(remote_, [](const auto& each) { return each.second.expired(); });
   }
   return true;

@@ -1,7 +1,7 @@
 // Decides where the tickets of routed queues and of groups go, and takes them back from places that have failed.
 #pragma once
 
-#include "sidecar/handoff/remote_outlet.h"
+#include "sidecar/handoff/remote_forwarder.h"
 
 namespace kvside {
 
@@ -14,7 +14,7 @@ class Routing {
   void reconfigure();
   // Call for each name that Queues lists as changed.
   void queue_changed(const std::string& name);
-  // Moves the outlets that have something to do. Returns whether any did.
+  // Moves the forwarders that have something to do. Returns whether any did.
   bool step(Time now);
   [[nodiscard]] Time next_check() const { return next_check_; }
 
@@ -23,13 +23,13 @@ class Routing {
   // Throws KVS_INVALID if such a route cannot work, as in a loop on this node.
   void check_route(const Queue& source, const std::string& place) const;
   void check_has_peers() const { need_peers(peers_); }
-  // The outlet stays, and follows its place, for as long as somebody shares it.
-  std::shared_ptr<Outlet> probe(const std::string& place);
-  [[nodiscard]] const Outlet& outlet(const std::string& place) const { return *outlets_.at(place).outlet; }
+  // The forwarder stays, and follows its place, for as long as somebody shares it.
+  std::shared_ptr<Forwarder> probe(const std::string& place);
+  [[nodiscard]] const Forwarder& forwarder(const std::string& place) const { return *forwarders_.at(place).forwarder; }
 
  private:
   struct Entry {
-    std::shared_ptr<Outlet> outlet;
+    std::shared_ptr<Forwarder> forwarder;
     std::set<std::string> groups;  // Those that it is a member of.
     bool has_route = false;
     bool may_have_orphans = false;  // Legs whose route has been unbound.
@@ -56,8 +56,8 @@ class Routing {
 
   Queues& queues_;
   Peers* peers_;
-  std::map<std::string, Entry> outlets_;
-  std::map<uint32_t, std::weak_ptr<RemoteOutlet>> remote_;  // By serial.
+  std::map<std::string, Entry> forwarders_;
+  std::map<uint32_t, std::weak_ptr<RemoteForwarder>> remote_;  // By serial.
   uint32_t last_serial_ = 0;
   std::set<std::string> due_;
   Time next_check_ = Time::max();

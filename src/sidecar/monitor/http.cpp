@@ -7,8 +7,8 @@
 
 #include "protocol/dialer.h"
 #include "protocol/messages.h"
+#include "sidecar/loop/bind_port.h"
 #include "sidecar/monitor/metrics.h"
-#include "sidecar/port.h"
 
 namespace kvside {
 namespace {

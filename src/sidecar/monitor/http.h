@@ -8,7 +8,7 @@
 #include <memory>
 #include <zmq.hpp>
 
-#include "sidecar/config.h"
+#include "sidecar/loop/config.h"
 
 struct MHD_Daemon;
 

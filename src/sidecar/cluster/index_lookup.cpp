@@ -1,0 +1,90 @@
+#include "sidecar/cluster/index_lookup.h"
+
+namespace kvside {
+
+IndexLookup::IndexLookup(const ValkeyServer& server, const IndexPublisher& publisher, const Address& self,
+                         Millis timeout)
+    : valkey_(server, timeout), publisher_(publisher), number_(node_number(self)), thread_([this] { run(); }) {}
+
+IndexLookup::~IndexLookup() {
+  {
+    const std::lock_guard lock(mutex_);
+    is_stopping_ = true;
+  }
+  woken_.notify_one();
+  thread_.join();
+}
+
+void IndexLookup::search(std::vector<Hint> hints) {
+  {
+    const std::lock_guard lock(mutex_);
+    asked_.push_back({std::move(hints)});
+  }
+  woken_.notify_one();
+}
+
+std::vector<IndexLookup::Search> IndexLookup::take_done() {
+  const std::lock_guard lock(mutex_);
+  news.clear();
+  return std::exchange(done_, {});
+}
+
+void IndexLookup::run() {
+  for (std::unique_lock lock(mutex_);;) {
+    woken_.wait(lock, [&] { return is_stopping_ || !asked_.empty(); });
+    if (is_stopping_) return;
+    std::vector<Search> searches = std::exchange(asked_, {});
+    lock.unlock();
+    const std::vector<Valkey::Command> removals = answer(searches);
+    lock.lock();
+    std::ranges::move(searches, std::back_inserter(done_));
+    lock.unlock();
+    news.raise();
+    valkey_.run(removals);
+    lock.lock();
+  }
+}
+
+// A holder that is not in the publisher's list has just joined, or has gone. Only that takes a second round trip.
+std::vector<Valkey::Command> IndexLookup::answer(std::vector<Search>& searches) {
+  std::vector<Valkey::Command> commands, checks, removals;
+  for (const Search& search : searches) {
+    for (const Hint hint : search.hints)
+      commands.push_back({part_of(hint), {"SRANDMEMBER", hint_key(hint), std::to_string(kHoldersRead)}});
+  }
+  const std::vector<Valkey::Answer> answers = valkey_.run(commands);
+
+  const std::shared_ptr<const Members> members = publisher_.state().members;
+  std::map<std::string, size_t> strangers;
+  for (const Valkey::Answer& answer : answers) {
+    for (const std::string& number : answer.value_or(Valkey::Words())) {
+      if (members->contains(number) || !strangers.emplace(number, checks.size()).second) continue;
+      checks.push_back({kMembersPart, {"HGET", members_key(), number}});
+    }
+  }
+  const std::vector<Valkey::Answer> verdicts = valkey_.run(checks);
+
+  auto answer = answers.begin();
+  for (Search& search : searches) {
+    for (const Hint hint : search.hints) {
+      search.has_failed |= !*answer;
+      const Valkey::Words numbers = (answer++)->value_or(Valkey::Words());
+      Holders& holders = search.holders.emplace_back(Holders{.has_more = numbers.size() >= kHoldersRead});
+      for (const std::string& number : numbers) {
+        if (number == number_) continue;
+        if (const auto known = members->find(number); known != members->end()) {
+          holders.some.push_back(known->second.address);
+        } else if (const Valkey::Answer& verdict = verdicts[strangers[number]]; verdict && verdict->empty()) {
+          removals.push_back({part_of(hint), {"SREM", hint_key(hint), number}});
+        } else if (const auto member = verdict ? Member::parse(verdict->front()) : std::nullopt) {
+          holders.some.push_back(member->address);
+        }
+      }
+      // The server gives a small set in its own order.
+      std::ranges::shuffle(holders.some, random_);
+    }
+  }
+  return removals;
+}
+
+}  // namespace kvside

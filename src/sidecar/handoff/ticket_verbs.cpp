@@ -1,0 +1,172 @@
+#include "sidecar/handoff/ticket_verbs.h"
+
+#include <charconv>
+
+namespace kvside {
+namespace {
+
+Millis wait_of(const Request& request) { return Millis(std::min(request.wait_ms, kTimeoutMsMax)); }
+
+Ticket* oldest_waiting(const Queue& queue, const std::string& request) {
+  if (request.empty()) return queue.waiting.empty() ? nullptr : queue.waiting.begin()->second;
+  const auto found = queue.waiting_by_request.lower_bound({request, 0});
+  return found != queue.waiting_by_request.end() && found->first.first == request ? found->second : nullptr;
+}
+
+}  // namespace
+
+// ZeroMQ ends the address of a local caller with what SO_PEERCRED gives: ":uid:gid:pid".
+uint64_t QueueVerbs::uid() const {
+  const std::string_view address = router_.caller_host();
+  size_t colon = address.size();
+  for (int field = 0; field < 3 && colon - 1 < address.size(); ++field) colon = address.rfind(':', colon - 1);
+  uint64_t uid = 0;
+  if (colon >= address.size() ||
+      std::from_chars(address.data() + colon + 1, address.data() + address.size(), uid).ec != std::errc()) {
+    throw Error(KVS_DENIED, "the kernel has not said which user this is");
+  }
+  return uid;
+}
+
+Queue& QueueVerbs::open(const Request& request, std::string_view name, uint32_t access) {
+  Queue& queue = queues_.get(name);
+  if (const Queue& master = queues_.master_of(queue); !master.note.grants.empty()) {
+    check_access(master, access, {fmt::format("uid:{}", uid()), fmt::format("session:{:016x}", request.session)});
+  }
+  return queue;
+}
+
+// A waiting request must not act for a caller that has given up, or died.
+bool QueueVerbs::is_wanted(HoldId id) const {
+  return sessions_.is_alive(id.owner) && !sessions_.find(id.owner)->has_given_up(id.id);
+}
+
+void QueueVerbs::send(HoldId id, const Request& request, const Caller& caller) {
+  TicketInfo info;
+  decode(request.ticket, info);
+  check_ticket(request, info);
+  const Queue& queue = open(request, request.queue, KVS_ACCESS_WRITE);
+  if (queues_.state_of(queue, info.id) != KVS_TICKET_UNKNOWN) return router_.send(caller, {});
+  const std::string member = info.member.empty() ? "" : parse_place(info.member);
+  if (!member.empty() && queue.note.is_group() && std::ranges::count(queue.note.members, member) == 0) {
+    throw Error(KVS_INVALID, "the group {:?} has no member {:?}", queue.note.name, member);
+  }
+  const std::vector<NamespaceId> spaces = store_.open_spaces(request);
+  const std::vector<Slot> objects = store_.find({spaces, request.keys, true});
+  if (const auto miss = std::ranges::find(objects, kNoSlot); miss != objects.end()) {
+    const size_t entry = miss - objects.begin();
+    throw Error(KVS_NOT_FOUND, "the key {:?} is not stored on this node, in the namespace {:?}",
+                as_view(request.keys[entry / spaces.size()]), as_view(request.namespaces[entry % spaces.size()]));
+  }
+  // The objects stay while the sender waits, and the hold goes with the attempt. A repeat shares the hold, unless it
+  // names other objects: then the earlier attempt is given up.
+  const auto own_hold = [&store = store_, id, objects]() -> const Hold* {
+    const Hold* hold = store.holds.find(id);
+    return hold != nullptr && hold->verb == "send" && hold->entries == objects ? hold : nullptr;
+  };
+  if (store_.repeated(id, HoldKind::kTask) != nullptr && own_hold() == nullptr) store_.release(id);
+  if (own_hold() == nullptr) {
+    store_.holds
+        .add({.owner = id.owner, .id = id.id, .created_unix_ms = unix_ms(), .ranks = 1, .kind = HoldKind::kTask},
+             objects)
+        .verb = "send";
+  }
+  const std::shared_ptr<void> holding(nullptr, [&store = store_, id, own_hold](void* /*none*/) {
+    if (own_hold() != nullptr) store.release(id);
+  });
+
+  const Request kept{
+      .namespaces = request.namespaces, .layouts = request.layouts, .each = request.each, .ticket = request.ticket};
+  manager_.await(
+      router_, caller, queue, wait_of(request),
+      [=, this, frame = encode(kept), holding = holding, ticket = info.id](Queue& into, bool is_last) {
+        if (queues_.state_of(into, ticket) == KVS_TICKET_UNKNOWN) {
+          const Hold* hold = own_hold();
+          if (hold == nullptr) throw Error(KVS_CANCELLED, "the sender has given up");
+          if (into.is_full() && !is_last) return false;
+          if (into.is_full()) {
+            ++into.counters.refused;
+            throw Error(KVS_FULL, "the queue {:?} is full, at its depth of {}", into.note.name, into.note.depth);
+          }
+          if (store_.is_any_flushed(hold->entries)) {
+            throw Error(KVS_NOT_FOUND, "the ticket's namespace was flushed, or its model cleared, while it waited");
+          }
+          Request sent;
+          TicketInfo given;
+          decode(frame, sent);
+          decode(sent.ticket, given);
+          queues_.admit(into, {given.id, given.request, member, given.header, "", given.sequence, given.ttl_ms}, sent,
+                        hold->entries);
+        }
+        // A receiver that waits hears first.
+        manager_.answer_last(router_, caller);
+        return true;
+      });
+}
+
+void QueueVerbs::take(HoldId id, const Request& request, const Caller& caller) {
+  if (const Ticket* ticket = queues_.ticket_of(id)) return send_delivery(caller, *ticket);
+  // The lease of an earlier copy of the request, whose ticket has gone or was never told of it.
+  if (store_.repeated(id, HoldKind::kLease) != nullptr) store_.release(id);
+  check_request_id(request.name);
+  Queue& queue = open(request, request.queue, KVS_ACCESS_READ);
+  if (queue.note.is_group()) {
+    throw Error(KVS_INVALID, "{:?} is a group; receive from a member, or route the group to a queue", queue.note.name);
+  }
+  queues_.attend(queue, id.owner, (request.flags & KVS_RECEIVE_ONCE) == 0);
+  manager_.await(router_, caller, queue, wait_of(request),
+                 [=, this, wanted = std::string(request.name)](Queue& from, bool is_last) {
+                   Ticket* ticket = nullptr;
+                   while (!manager_.routing.is_routed(from) && (ticket = oldest_waiting(from, wanted)) != nullptr &&
+                          queues_.turn_away(*ticket)) {
+                     ticket = nullptr;
+                   }
+                   if (ticket == nullptr && !is_last) return false;
+                   if (const Ticket* earlier = queues_.ticket_of(id)) {
+                     send_delivery(caller, *earlier);
+                   } else if (ticket != nullptr && is_wanted(id) && store_.holds.find(id) == nullptr) {
+                     queues_.deliver(*ticket, id);
+                     send_delivery(caller, *ticket);
+                   } else {
+                     router_.send(caller, {});
+                   }
+                   return true;
+                 });
+}
+
+void QueueVerbs::send_delivery(const Caller& caller, const Ticket& ticket) {
+  const std::vector<Extent> extents = store_.extents(ticket.objects());
+  const std::string info = encode(queues_.info_of(ticket));
+  Reply reply{.extents = pack_extents(extents),
+              .count = ticket.objects().size() / ticket.ranks(),
+              .ranks = ticket.ranks(),
+              .each = true,
+              .keys = queues_.keys_of(ticket),
+              .ticket = info};
+  for (const NamespaceRecord* space : queues_.spaces_of(ticket)) reply.namespaces.push_back(as_bytes(space->name()));
+  reply.namespaces.resize(ticket.ranks(), as_bytes(""));
+  router_.send(caller, std::move(reply));
+}
+
+void QueueVerbs::ack(HoldId id, const Request& request, const Caller& caller) {
+  const HoldId lease{id.owner, request.target};
+  sessions_.find(id.owner)->note_released(lease.id);
+  if (Ticket* ticket = queues_.ticket_of(lease)) queues_.end(*ticket, KVS_TICKET_ACKNOWLEDGED);
+  Hold& hold = store_.get(lease, HoldKind::kLease);
+  jobs_.cancel(lease, Clock::now());
+  store_.holds.release(hold);
+  router_.send(caller, {});
+}
+
+void QueueVerbs::outcome(HoldId /*id*/, const Request& request, const Caller& caller) {
+  const Queue& queue = open(request, request.queue, KVS_ACCESS_READ | KVS_ACCESS_WRITE);
+  manager_.await(router_, caller, queue, wait_of(request),
+                 [=, this, ticket = request.target](Queue& same, bool is_last) {
+                   const kvs_ticket_state state = queues_.state_of(same, ticket);
+                   const bool is_due = is_last || is_outcome(state) || state == KVS_TICKET_UNKNOWN;
+                   if (is_due) router_.send(caller, {.state = state});
+                   return is_due;
+                 });
+}
+
+}  // namespace kvside

@@ -1,0 +1,351 @@
+#include "sidecar/loop/config.h"
+
+#include <toml++/toml.h>
+
+#include <CLI/CLI.hpp>
+#include <boost/algorithm/string.hpp>
+#include <charconv>
+#include <fstream>
+#include <sstream>
+
+#include "base/bytes.h"
+#include "base/manual.h"
+#include "base/nearest.h"
+#include "base/size.h"
+#include "ucx/context.h"
+
+namespace kvside {
+namespace {
+
+constexpr uint64_t kDefaultObjectBytes = 4096, kDefaultObjectsMax = 1U << 22U;
+constexpr size_t kAddressBytesMax = 300;
+constexpr uint64_t kDiskBytesLeast = 1U << 20U, kDiskBytesMax = uint64_t{1} << 50U;
+constexpr uint64_t kArenaBytesMax = uint64_t{32} << 40U;
+// In an arena this small, one prompt may well be more than half.
+constexpr uint64_t kDefaultPeerLimitLeast = 256U << 20U;
+
+constexpr const char* kFooter =
+    R"(Each flag is also a variable (KVSIDE_MAX_OBJECTS) and a key of the TOML file (max-objects).
+
+Examples:
+  kvsided --size 8GiB
+  kvsided --size 64GiB --listen 10.0.0.1:7070 --peer 10.0.0.2:7070 --peer node3:7070 --cluster-key cluster.key
+  kvsided --free)";
+
+// The flags that need more than CLI11's conversion.
+struct Texts {
+  std::string size, listen, http, file, peer_limit, disk_size;
+  std::string eviction = "learned", log_level = "info", log_format = "text", transport = "auto";
+  std::vector<std::string> peers;
+  double lock_wait = 5, peer_timeout = 1;
+};
+
+const std::vector<std::string> kTransports{"auto", "tcp", "rdma", "curve"};  // NOLINT(cert-err58-cpp)
+
+// An empty value is usually a shell variable that was never set, and must not select the default directory. A "~" that
+// no shell has expanded would make a directory of that name.
+std::string refuse_unexpanded(const std::string& text) {
+  if (text == "~" || text.starts_with("~/")) return "only a shell knows ~; write the whole path";
+  return text.empty() ? "the value is empty" : "";
+}
+
+// CLI::Range would let "nan" pass.
+CLI::Validator seconds_from(double least, double most) {
+  const auto check = [=](const std::string& text) {
+    double seconds = 0;
+    const bool fits = CLI::detail::lexical_cast(text, seconds) && seconds >= least && seconds <= most;
+    return fits ? "" : fmt::format("takes seconds from {} to {}, not {}", least, most, text);
+  };
+  return {check, ""};
+}
+
+// CLI11 would read "010" as 8.
+std::function<std::string(std::string)> whole_number_to(uint64_t most) {
+  return [most](const std::string& text) {
+    uint64_t count = 0;
+    if (*std::from_chars(text.data(), text.data() + text.size(), count).ptr != '\0' || count == 0 || count > most) {
+      throw CLI::ValidationError(fmt::format("takes a whole number from 1 to {}, not {}", most, text));
+    }
+    return std::to_string(count);
+  };
+}
+
+void add_options(CLI::App& app, Config& config, Texts& texts) {
+  const auto option = [&](const std::string& name, auto& value, const char* type, const std::string& help) {
+    return app.add_option(name, value, help)->option_text(type)->check(refuse_unexpanded);
+  };
+  option("--dir", config.dir, "DIR", "Holds the arena and the request socket (default: /dev/shm/kvside)");
+  option("--group", config.group, "GROUP", "Let this group's users be clients too (default: as DIR allows)");
+  option("--size", texts.size, "SIZE", "Payload bytes of the arena: 4096, 64KiB, 8GiB, 8g");
+  option("--max-objects", config.max_objects, "N", "Evict past this many (default: SIZE / 4KiB, up to 4194304)")
+      ->transform(whole_number_to(kObjectsMax));
+  option("--disk", config.disk, "DIR", "Also write the objects here, and read back what the arena has lost");
+  option("--disk-size", texts.disk_size, "SIZE", "The most that those files take");
+  option("--listen", texts.listen, "HOST:PORT", "Serve peers here; port 0 picks a free one");
+  option("--peer", texts.peers, "HOST:PORT", "Pull misses from this sidecar; may repeat")->delimiter(',');
+  option("--directory", config.directory, "URL", "Find peers through this Valkey or Redis: redis[s]://HOST:PORT");
+  option("--directory-ca", config.directory_ca, "FILE",
+         "Check the directory by these certificates (default: the system's)");
+  option("--operator", config.operators, "ID", "Obey a cluster-wide flush by the key with this id; may repeat")
+      ->delimiter(',');
+  option("--cluster-key", config.cluster_key, "FILE", "Only nodes with this key are peers; SIGHUP reads it again");
+  app.add_flag("--insecure", config.insecure, "Listen beyond loopback with no key, and serve whoever asks");
+  option("--transport", texts.transport, "KIND", "auto (default), tcp, rdma (no payload on TCP) or curve (encrypted)")
+      ->transform(CLI::IsMember(kTransports, CLI::ignore_case));
+  option("--devices", config.devices, "NAME,...", "Interfaces and RDMA ports for UCX (default: those of --listen)")
+      ->delimiter(',');
+  option("--ucx-port", config.ucx_port, "PORT", "Keep UCX to this port and the next 15 (default: any free ones)")
+      ->transform(whole_number_to(UINT16_MAX + 1 - ucx::kFixedPorts));
+  option("--peer-limit", texts.peer_limit, "SIZE",
+         "What one peer may lock or push at once (default: half the arena, at least 256MiB)");
+  option("--peer-timeout", texts.peer_timeout, "SECONDS", "A peer this slow counts as silent (default: 1)")
+      ->check(seconds_from(0.01, 20));
+  option("--role", config.role, "ROLE", "prefill, decode or both (default): which way transfers may go")
+      ->transform(CLI::IsMember({"prefill", "decode", "both"}, CLI::ignore_case));
+  option("--eviction", texts.eviction, "POLICY", "learned (default) or lru")
+      ->transform(CLI::IsMember({"learned", "lru"}, CLI::ignore_case));
+  app.add_flag("--small-pages", config.small_pages, "Do not ask for transparent huge pages for the arena");
+  option("--hugetlbfs", config.hugetlbfs, "DIR", "Keep a new arena on this hugetlbfs mount");
+  option("--numa-nodes", config.numa_nodes, "NODES", "Spread new arena pages over these nodes: 0, 0-1, all");
+  option("--lock-wait", texts.lock_wait, "SECONDS", "How long a dying predecessor may take (default: 5)")
+      ->check(seconds_from(0, 86400));
+  option("--log-level", texts.log_level, "LEVEL", "debug, info (default), warning or error")
+      ->transform(CLI::IsMember(std::vector<std::string>(kLevelNames.begin(), kLevelNames.end()), CLI::ignore_case));
+  option("--log-format", texts.log_format, "FORMAT", "text (default) or json")
+      ->transform(CLI::IsMember({"text", "json"}, CLI::ignore_case));
+  option("--http", texts.http, "HOST:PORT", "Serve /metrics, /healthz and /readyz here, to whoever asks");
+  app.add_flag("--wipe", config.wipe, "Discard what DIR and --disk hold, and start empty");
+  app.add_flag("--free", config.free, "Discard what DIR holds, give its memory back, and exit");
+  option("--config", texts.file, "FILE", "A TOML file of further settings")->check(CLI::ExistingFile);
+  app.set_version_flag("--version", "kvsided " KVSIDE_VERSION);
+  add_generate_option(app);
+  app.footer(kFooter);
+}
+
+bool is_setting(const CLI::App& app, const CLI::Option* option) {
+  return option != nullptr && option != app.get_help_ptr() && option != app.get_version_ptr() &&
+         option->get_name() != kGenerateFlag;
+}
+
+// Says what a flag or a key of the file may have been meant as.
+std::string nearest_setting(const CLI::App& app, std::string_view name, bool is_key) {
+  std::vector<std::string> names;
+  for (const CLI::Option* option : app.get_options()) {
+    const std::string& known = option->get_lnames()[0];
+    if (!is_key || (is_setting(app, option) && known != "config")) names.push_back(known);
+  }
+  return fmt::format("the nearest is {}{}", is_key ? "" : "--", nearest(name, names));
+}
+
+// CLI11's own envname() does not name the variable in an error, and from version 2.4 on ignores a bad value.
+void read_variables(CLI::App& app) {
+  for (CLI::Option* option : app.get_options()) {
+    const std::string name =
+        "KVSIDE_" + boost::to_upper_copy(boost::replace_all_copy(option->get_lnames()[0], "-", "_"));
+    const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe)
+    if (!is_setting(app, option) || option->count() != 0 || value == nullptr || *value == '\0') continue;
+    try {
+      option->add_result(value)->run_callback();
+    } catch (const CLI::Error& error) {
+      throw Error(KVS_INVALID, "{}: {}", name, printable(error.what()));
+    }
+  }
+}
+
+void add_value(CLI::Option& option, const toml::node& node) {
+  if (const auto* list = node.as_array()) {
+    for (const toml::node& item : *list) add_value(option, item);
+  } else if (const auto text = node.value_exact<std::string>()) {
+    option.add_result(*text);
+  } else if (const auto flag = node.value_exact<bool>()) {
+    // Or disk = false would name a directory.
+    if (option.get_expected_min() != 0) {
+      throw CLI::ValidationError(option.get_name(), "takes a value, not true or false; leave it out for the default");
+    }
+    option.add_result(*flag ? "true" : "false");
+  } else if (const auto whole = node.value_exact<int64_t>()) {
+    option.add_result(std::to_string(*whole));
+  } else if (const auto number = node.value_exact<double>()) {
+    option.add_result(fmt::to_string(*number));
+  } else {
+    throw CLI::ValidationError(option.get_name(), "takes a string, a number or a list");
+  }
+}
+
+void read_file(CLI::App& app, const std::string& path) {
+  // toml::parse_file() seeks, so it cannot read a pipe.
+  const std::ifstream file(path, std::ios::binary);
+  if (!file) throw Error(KVS_INVALID, "cannot read {:?}: {}", path, std::generic_category().message(errno));
+  toml::table table;
+  try {
+    table = toml::parse((std::ostringstream() << file.rdbuf()).str());
+  } catch (const toml::parse_error& error) {
+    throw Error(KVS_INVALID, "{:?}, line {}: {}; the file is UTF-8, with lines such as size = \"8GiB\"", path,
+                error.source().begin.line, plain(error.description()));
+  }
+  std::set<std::string> seen;
+  for (const auto& [key, node] : table) {
+    const std::string name = boost::to_lower_copy(boost::replace_all_copy(std::string(key.str()), "_", "-"));
+    try {
+      CLI::Option* option = app.get_option_no_throw("--" + name);
+      if (node.is_table() || node.is_array_of_tables()) {
+        throw CLI::ValidationError(std::string(key.str()), "the file has no tables; write each setting at the top");
+      }
+      if (!is_setting(app, option) || name == "config") {
+        throw CLI::ValidationError(std::string(key.str()), "no such setting; " + nearest_setting(app, name, true));
+      }
+      if (!seen.insert(name).second) throw CLI::ValidationError(name, "set twice");
+      if (option->count() != 0) continue;
+      add_value(*option, node);
+      if (option->count() != 0) option->run_callback();
+    } catch (const CLI::Error& error) {
+      throw Error(KVS_INVALID, "{:?}, line {}: {}", path, node.source().begin.line, printable(error.what()));
+    }
+  }
+}
+
+uint64_t bytes_of_flag(const char* flag, const std::string& text, uint64_t most = kArenaBytesMax) {
+  const std::optional<uint64_t> size = parse_size(text);
+  if (!size || *size == 0) throw Error(KVS_INVALID, "{} {:?} is not a size; write 4096, 64KiB or 8GiB", flag, text);
+  if (*size > most)
+    throw Error(KVS_INVALID, "{} {} is past the limit of {} TiB", flag, format_size(*size), most >> 40U);
+  return extent_bytes(*size);
+}
+
+std::optional<Address> address_of_flag(const char* flag, const std::string& text) {
+  if (text.empty()) return std::nullopt;
+  try {
+    return Address::parse(text);
+  } catch (const Error& error) {
+    throw Error(KVS_INVALID, "{} {}", flag, error.what());
+  }
+}
+
+uint64_t disk_bytes(const std::string& dir, const std::string& size) {
+  if (dir.empty() && size.empty()) return 0;
+  if (dir.empty()) throw Error(KVS_INVALID, "--disk-size needs --disk DIR");
+  if (size.empty()) throw Error(KVS_INVALID, "with --disk, --disk-size is needed, such as --disk-size 500GiB");
+  const uint64_t bytes = bytes_of_flag("--disk-size", size, kDiskBytesMax);
+  if (bytes < kDiskBytesLeast) throw Error(KVS_INVALID, "--disk-size is at least 1 MiB, not {}", size);
+  return bytes;
+}
+
+void check_transport(const Config& config, const std::string& name) {
+  const bool is_curve = config.transport == ucx::Transport::kCurve;
+  if (!config.listen && (is_curve || config.transport == ucx::Transport::kRdma)) {
+    throw Error(KVS_INVALID, "--transport {} needs --listen HOST:PORT", name);
+  }
+  if (is_curve && config.cluster_key.empty()) {
+    throw Error(KVS_INVALID, "--transport curve needs --cluster-key FILE; make one with kvctl keygen FILE");
+  }
+  if (is_curve && (config.ucx_port != 0 || !config.devices.empty())) {
+    throw Error(KVS_INVALID, "--transport curve uses no UCX, so it takes neither --ucx-port nor --devices");
+  }
+  if (config.ucx_port != 0 && (!config.listen || config.listen->port == config.ucx_port)) {
+    throw Error(KVS_INVALID, "--ucx-port needs --listen HOST:PORT, with another port");
+  }
+}
+
+void finish(Config& config, const Texts& texts) {
+  const auto millis = [](double seconds) { return std::chrono::round<Millis>(std::chrono::duration<double>(seconds)); };
+  config.lock_wait = millis(texts.lock_wait);
+  config.peer_timeout = millis(texts.peer_timeout);
+  config.eviction = texts.eviction == "lru" ? EvictionPolicy::kLru : EvictionPolicy::kLearned;
+  config.log_level = parse_level(texts.log_level);
+  config.logs_json = texts.log_format == "json";
+  config.transport = static_cast<ucx::Transport>(std::ranges::find(kTransports, texts.transport) - kTransports.begin());
+  if (config.free) return;
+
+  if (texts.size.empty()) throw Error(KVS_INVALID, "--size is needed, such as --size 8GiB");
+  config.size = bytes_of_flag("--size", texts.size);
+  config.disk_size = disk_bytes(config.disk, texts.disk_size);
+  config.peer_limit_bytes = texts.peer_limit.empty() ? std::max(config.size / 2, kDefaultPeerLimitLeast)
+                                                     : bytes_of_flag("--peer-limit", texts.peer_limit);
+  if (config.max_objects == 0) {
+    config.max_objects = std::clamp<uint64_t>(config.size / kDefaultObjectBytes, 1, kDefaultObjectsMax);
+  }
+  config.listen = address_of_flag("--listen", texts.listen);
+  config.http = address_of_flag("--http", texts.http);
+  if (texts.peers.size() > KVS_LINKS_MAX) {
+    throw Error(KVS_INVALID, "{} peers are past the limit of {} links", texts.peers.size(), KVS_LINKS_MAX);
+  }
+  for (const std::string& peer : texts.peers) config.peers.push_back(peer_address(peer));
+  for (std::string& device : config.devices) boost::trim(device);
+  if (!config.listen && !config.peers.empty()) throw Error(KVS_INVALID, "--peer needs --listen HOST:PORT");
+  if (!config.listen && !config.directory.empty()) throw Error(KVS_INVALID, "--directory needs --listen HOST:PORT");
+  boost::trim(config.directory);
+  if (config.directory.empty() && !config.directory_ca.empty()) {
+    throw Error(KVS_INVALID, "--directory-ca needs --directory rediss://HOST:PORT");
+  }
+  for (std::string& id : config.operators) {
+    id = boost::to_lower_copy(boost::trim_copy(id));
+    if (id.size() != 64 || !boost::all(id, boost::is_xdigit())) {
+      throw Error(KVS_INVALID, "--operator takes the 64 hex digits that kvctl keygen shows as a key's id");
+    }
+  }
+  check_transport(config, texts.transport);
+}
+
+}  // namespace
+
+std::optional<std::string_view> parse_role(std::string_view text) {
+  for (const std::string_view known : {kPrefill, kDecode, kBoth}) {
+    if (boost::iequals(known, text)) return known;
+  }
+  return std::nullopt;
+}
+
+bool Address::operator==(const Address& other) const { return port == other.port && boost::iequals(host, other.host); }
+
+Address Address::parse(const std::string& text) {
+  Address address;
+  const size_t colon = text.rfind(':');
+  address.host = text.substr(0, colon);
+  const bool in_brackets = address.host.starts_with('[') && address.host.ends_with(']');
+  if (in_brackets) address.host = address.host.substr(1, address.host.size() - 2);
+  const char* const end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data() + (colon + 1), end, address.port);
+  if (colon == std::string::npos || error != std::errc() || stop != end || address.host.empty() ||
+      !boost::all(address.host, boost::is_alnum() || boost::is_any_of(in_brackets ? ":.%" : ".-_*"))) {
+    throw Error(KVS_INVALID, "{:?} is not an address; write HOST:PORT, such as 10.0.0.1:7070 or [::1]:7070", text);
+  }
+  return address;
+}
+
+Address peer_address(std::string_view text) {
+  if (text.size() > kAddressBytesMax) {
+    throw Error(KVS_INVALID, "an address of {} bytes is past the limit of {}", text.size(), kAddressBytesMax);
+  }
+  Address address = Address::parse(boost::trim_copy(std::string(text)));
+  if (address.port == 0) throw Error(KVS_INVALID, "the peer {:?} needs a port other than 0", text);
+  return address;
+}
+
+std::string Address::text() const {
+  return host.find(':') != std::string::npos ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port);
+}
+
+std::optional<Config> read_config(int argc, const char* const* argv) {
+  CLI::App app("Holds this node's KV cache in shared memory, and moves it between nodes.", "kvsided");
+  Config config;
+  Texts texts;
+  add_options(app, config, texts);
+  if (answer_completion(app, std::vector<std::string>(argv + std::min(argc, 1), argv + argc))) return std::nullopt;
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ExtrasError&) {
+    const std::string word = app.remaining().front();
+    throw Error(KVS_INVALID, "{:?} is no flag; {}", word, nearest_setting(app, word.substr(0, word.find('=')), false));
+  } catch (const CLI::Error& error) {
+    throw Error(KVS_INVALID, "{}; see kvsided --help", printable(error.what()));
+  }
+  read_variables(app);
+  if (!texts.file.empty()) read_file(app, texts.file);
+  finish(config, texts);
+  return config;
+}
+
+}  // namespace kvside

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/posix.h"
+#include "sidecar/loop/log.h"
+#include "sidecar/store/eviction.h"
+#include "ucx/devices.h"
+
+namespace kvside {
+
+constexpr std::string_view kPrefill = "prefill", kDecode = "decode", kBoth = "both";
+// Returns one of those three, or nothing. Letter case does not count.
+std::optional<std::string_view> parse_role(std::string_view text);
+
+struct Address {
+  // Takes HOST:PORT, with an IPv6 host in brackets.
+  static Address parse(const std::string& text);
+  [[nodiscard]] std::string text() const;
+  bool operator==(const Address& other) const;
+
+  std::string host;
+  uint16_t port = 0;
+};
+
+// Parses an address to connect to.
+Address peer_address(std::string_view text);
+
+struct Config {  // NOLINT(clang-analyzer-optin.performance.Padding): there is only one.
+  std::string dir;
+  std::string group;
+  uint64_t size = 0;
+  uint32_t max_objects = 0;
+  bool wipe = false;
+  bool free = false;
+  Millis lock_wait{5000};
+  EvictionPolicy eviction = EvictionPolicy::kLearned;
+  Level log_level = Level::kInfo;
+  bool logs_json = false;
+  std::optional<Address> http;
+
+  std::string disk;
+  uint64_t disk_size = 0;
+
+  bool small_pages = false;
+  std::string hugetlbfs;
+  std::string numa_nodes;
+
+  std::optional<Address> listen;
+  std::vector<Address> peers;
+  std::string directory, directory_ca;
+  std::vector<std::string> operators;
+  ucx::Transport transport = ucx::Transport::kAuto;
+  std::vector<std::string> devices;
+  uint16_t ucx_port = 0;
+  std::string cluster_key;
+  bool insecure = false;
+  uint64_t peer_limit_bytes = UINT64_MAX;
+  Millis peer_timeout{1000};
+  std::string role{kBoth};
+};
+
+// A flag beats a variable, which beats the file. Returns nothing after --help or --version, and throws KVS_INVALID.
+std::optional<Config> read_config(int argc, const char* const* argv);
+
+}  // namespace kvside

@@ -1,0 +1,265 @@
+#include "sidecar/monitor/reports.h"
+
+#include <boost/algorithm/hex.hpp>
+#include <nlohmann/json.hpp>
+
+#include "sidecar/cluster/cluster.h"
+#include "sidecar/handoff/queue_reports.h"
+
+namespace kvside {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// A report is made on the store's thread, and has to fit a message. These bound those that could grow large.
+constexpr size_t kLeasesShown = 2048, kCachesShown = 1024, kNamespaceTextShown = size_t{1} << 20U;
+
+// JSON readers round numbers this large.
+std::string hex_id(uint64_t id) { return fmt::format("{:016x}", id); }
+uint64_t age_ms(uint64_t since_unix_ms) { return std::max(unix_ms(), since_unix_ms) - since_unix_ms; }
+std::string name_of(const SessionRecord& label) {
+  return printable({label.name.data(), strnlen(label.name.data(), label.name.size())});
+}
+
+Json stats(const Subjects& node) {
+  const Objects::Totals& totals = node.store.objects.totals();
+  const PullCounters& pulls = node.fetches.counters;
+  const disk::Counters disk = node.fetches.disk != nullptr ? node.fetches.disk->counters() : disk::Counters();
+  const Cluster* cluster = node.peers != nullptr ? &node.peers->cluster() : nullptr;
+  const ClusterIndex* directory = cluster != nullptr && cluster->directory ? &*cluster->directory : nullptr;
+  const IndexPublisher::State publisher =
+      directory != nullptr ? directory->state() : IndexPublisher::State{.trouble = ""};
+  const char* const directory_state = publisher.is_up ? "up" : "away";
+  return {
+      {"version", KVSIDE_VERSION},
+      {"pid", getpid()},
+      {"incarnation", hex_id(node.records.incarnation())},
+      {"arena_id", hex_id(node.records.arena_id())},
+      {"uptime_ms", node.uptime / Millis(1)},
+      {"listen", node.peers != nullptr ? node.peers->address() : ""},
+      {"transport", node.peers != nullptr ? node.peers->engine().transport() : ""},
+      {"devices", node.peers != nullptr ? printable(node.peers->devices()) : ""},
+      {"ucx_port", node.peers != nullptr ? node.peers->ucx_port() : 0},
+      {"cluster_keys", node.peers != nullptr ? node.peers->fingerprints() : ""},
+      {"role", node.peers != nullptr ? node.peers->role() : ""},
+      {"draining", cluster != nullptr && cluster->is_draining()},
+      {"log_level", kLevelNames.at(static_cast<size_t>(log_level.load()))},
+      {"objects", totals.objects},
+      {"max_objects", node.records.max_objects()},
+      {"bytes_capacity", node.records.arena_bytes()},
+      {"bytes_used", totals.bytes_used},
+      {"bytes_reserved", totals.bytes_reserved},
+      {"bytes_retiring", totals.bytes_retiring},
+      {"bytes_free", node.store.objects.bytes_free()},
+      {"bytes_held", totals.bytes_held},
+      {"holes", node.store.objects.allocator().holes()},
+      {"bytes_largest_hole", node.store.objects.allocator().largest_hole()},
+      {"bytes_pinned", totals.bytes_pinned},
+      {"sessions", node.sessions.all().size()},
+      {"leases", node.store.holds.counts().leases},
+      {"reservations", node.store.holds.counts().reservations},
+      {"caches", node.store.holds.counts().caches},
+      {"tasks", node.jobs.size()},
+      {"tickets", node.manager.queues.ticket_count()},
+      {"requests", node.router.requests()},
+      {"refusals", node.router.refusals()},
+      {"keys_asked", node.counters.keys_asked},
+      {"keys_hit", node.counters.keys_hit + pulls.keys_hit},
+      {"keys_pulled", pulls.keys_pulled},
+      {"keys_from_disk", pulls.keys_from_disk},
+      {"bytes_hit", node.counters.bytes_hit},
+      {"objects_stored", totals.objects_stored},
+      {"bytes_stored", totals.bytes_stored},
+      {"no_room", node.counters.no_room},
+      {"evictions", totals.evictions},
+      {"bytes_evicted", totals.bytes_evicted},
+      {"expirations", totals.expirations},
+      {"bytes_pulled", pulls.bytes_pulled},
+      {"bytes_served", node.peers != nullptr ? node.peers->bytes_served() : 0},
+      {"shortfalls", pulls.shortfalls},
+      {"corrupt_pulls", pulls.corrupt_pulls},
+      {"corrupt_objects", node.fetches.verifier.dropped()},
+      {"peers_asked", pulls.peers_asked},
+      {"directory_state", directory != nullptr ? directory_state : ""},
+      {"directory_trouble", publisher.trouble},
+      {"directory_members", publisher.members->size()},
+      {"directory_backlog", publisher.backlog},
+      {"directory_updates", publisher.updates},
+      {"directory_searches", directory != nullptr ? directory->searches() : 0},
+      {"directory_finds", directory != nullptr ? directory->finds() : 0},
+      {"auth_refusals", node.peers != nullptr ? node.peers->auth_refusals() : 0},
+      {"peer_limit_refusals", node.peers != nullptr ? node.peers->limit_refusals() : 0},
+      {"disk_objects", disk.objects},
+      {"disk_bytes_capacity", disk.bytes_capacity},
+      {"disk_bytes_used", disk.bytes_used},
+      {"disk_backlog", disk.backlog},
+      {"disk_bytes_read", disk.bytes_read},
+      {"disk_bytes_written", disk.bytes_written},
+      {"disk_writes_dropped", disk.writes_dropped},
+      {"disk_damaged", disk.damaged},
+      {"disk_errors", disk.errors},
+      {"damaged_records", node.records.damaged},
+      {"log_lines_dropped", log_lines_dropped.load()},
+  };
+}
+
+Json namespaces(const Subjects& node) {
+  const Namespaces& spaces = node.store.namespaces;
+  Json rows = Json::array();
+  size_t text = 0;
+  std::map named(spaces.by_name().begin(), spaces.by_name().end());
+  for (const auto& [name, tenant] : spaces.tenants.by_name()) named.emplace(name, kNoNamespace);
+  for (const auto& [name, id] : named) {
+    const Namespaces::Usage& usage = spaces.usage(namespace_slot(id));
+    const Tenant& tenant = spaces.tenants[spaces.tenants.find(name)];
+    const std::string_view layout = id != kNoNamespace ? spaces[id].layout() : "";
+    const uint64_t on_disk = node.fetches.disk != nullptr ? node.fetches.disk->objects_in(id) : 0;
+    if (usage.objects == 0 && on_disk == 0 && layout.empty() && !tenant.has_terms()) continue;
+    if ((text += name.size() + layout.size()) > kNamespaceTextShown) break;
+    rows.push_back({{"name", printable(name)},
+                    {"name_hex", boost::algorithm::hex_lower(std::string(name))},
+                    {"layout", printable(layout)},
+                    {"objects", usage.objects},
+                    {"bytes_used", usage.bytes},
+                    {"disk_objects", on_disk},
+                    {"bytes_pinned", usage.bytes_pinned},
+                    {"bytes_quota", tenant.quota_bytes()},
+                    {"ttl_ms", tenant.ttl_seconds() * 1000},
+                    {"priority", kPriorityNames.at(tenant.term(Term::kPriority))}});
+  }
+  return {{"namespaces", std::move(rows)}, {"truncated", text > kNamespaceTextShown}};
+}
+
+Json sessions(const Subjects& node) {
+  const auto& owners = node.store.holds.owners();
+  std::unordered_map<uint64_t, uint64_t> bytes_held;
+  for (const auto& [id, hold] : node.store.holds.all()) bytes_held[id.owner] += hold.bytes;
+  Json rows = Json::array();
+  for (const auto& [id, session] : node.sessions.all()) {
+    const Holds::Counts held = owners.contains(id) ? owners.at(id) : Holds::Counts();
+    rows.push_back({{"session", hex_id(id)},
+                    {"pid", session.label->pid},
+                    {"name", name_of(*session.label)},
+                    {"age_ms", age_ms(session.label->opened_unix_ms)},
+                    {"leases", held.leases},
+                    {"reservations", held.reservations},
+                    {"bytes_held", bytes_held[id]}});
+  }
+  return {{"sessions", std::move(rows)}};
+}
+
+Json leases(const Subjects& node) {
+  bool is_cut = false;
+  Json rows = Json::array();
+  for (const auto& [id, hold] : node.store.holds.all()) {
+    if (hold.about.kind == HoldKind::kQueue || hold.about.kind == HoldKind::kConsumer) continue;
+    if ((is_cut = rows.size() == kLeasesShown)) break;
+    const bool has_parent = hold.about.kind == HoldKind::kReservation;
+    const auto session = node.sessions.all().find(id.owner);
+    const SessionRecord* label = session != node.sessions.all().end() ? session->second.label : nullptr;
+    const char* other = id.owner >= kPeerOwner ? "(peer)" : "(unknown)";
+    if (id.owner == kNodeOwner) other = "(queue)";
+    rows.push_back({{"session", hex_id(id.owner & ~kPeerOwner)},
+                    {"id", id.id},
+                    {"kind", kind_name(hold.about.kind)},
+                    {"holder", label != nullptr ? name_of(*label) : other},
+                    {"pid", label != nullptr ? label->pid : 0},
+                    {"objects", count_hits(std::span(hold.entries).subspan(has_parent ? 1 : 0), 1)},
+                    {"age_ms", age_ms(hold.about.created_unix_ms)}});
+  }
+  return {{"leases", std::move(rows)}, {"truncated", is_cut}};
+}
+
+Json caches(const Subjects& node) {
+  Json rows = Json::array();
+  for (const auto& [id, hold] : node.store.holds.all()) {
+    if (hold.about.kind != HoldKind::kCache || rows.size() == kCachesShown) continue;
+    const ObjectRecord& memory = node.store.objects[hold.entries.front()];
+    const NamespaceRecord& space = *node.store.namespaces.at(memory.space);
+    const CacheLayout& layout = hold.about.layout;
+    rows.push_back({{"namespace", printable(space.name())},
+                    {"name", printable(memory.key())},
+                    {"published", space.state == State::kLive},
+                    {"session", hex_id(id.owner)},
+                    {"layers", layout.layers},
+                    {"tensors", layout.tensors},
+                    {"blocks", layout.blocks},
+                    {"block_bytes", memory.size / layout.pages()}});
+  }
+  return {{"caches", std::move(rows)}, {"truncated", node.store.holds.counts().caches > kCachesShown}};
+}
+
+Json peers(const Subjects& node) {
+  static constexpr std::array kStates{"down", "connecting", "up", "silent", "self"};
+  static constexpr std::array kUses{"locks", "transfers", "draining", "demand"};
+  Json rows = Json::array();
+  if (node.peers == nullptr) return {{"peers", rows}};
+  for (const auto& entry : node.peers->links().all()) {
+    const Link& link = *entry;
+    rows.push_back(
+        {{"address", link.address().text()},
+         {"state", kStates.at(static_cast<size_t>(link.state()))},
+         {"use", kUses.at(static_cast<size_t>(link.use))},
+         {"role", link.role},
+         {"incarnation", link.incarnation() != 0 ? hex_id(link.incarnation()) : ""},
+         {"transport", link.state() == Link::State::kUp ? node.peers->engine().transport(link.remote()) : ""},
+         {"bytes_pulled", link.pulled.bytes},
+         {"bytes_served", link.served.bytes},
+         {"bytes_pulled_rdma", link.pulled.bytes_rdma},
+         {"bytes_served_rdma", link.served.bytes_rdma},
+         {"version", link.software},
+         {"broken_transfers", link.broken_transfers()},
+         {"trouble",
+          link.state() == Link::State::kDown || link.state() == Link::State::kSilent ? plain(link.trouble()) : ""}});
+  }
+  return {{"peers", std::move(rows)}};
+}
+
+Json latencies(const Subjects& node) {
+  Json rows = Json::array();
+  for (const auto& [kind, all] : {std::pair{"request", &node.counters.verbs}, {"task", &node.jobs.latencies()}}) {
+    for (const auto& [name, latency] : *all) {
+      rows.push_back({{"kind", kind},
+                      {"name", name},
+                      {"count", latency.count()},
+                      {"total_us", latency.total / std::chrono::microseconds(1)},
+                      {"p50_us", latency.bound_us(0.5)},
+                      {"p99_us", latency.bound_us(0.99)},
+                      {"buckets", latency.buckets}});
+    }
+  }
+  return {{"latencies", std::move(rows)}};
+}
+
+template <Json (*kList)(const QueueManager&)>
+Json of_queues(const Subjects& node) {
+  return kList(node.manager);
+}
+
+}  // namespace
+
+std::string make_report(std::string_view topic, const Subjects& subjects) {
+  using Topic = std::pair<std::string_view, Json (*)(const Subjects&)>;
+  static constexpr auto kTopics = std::to_array<Topic>({{"stats", stats},
+                                                        {"namespaces", namespaces},
+                                                        {"sessions", sessions},
+                                                        {"leases", leases},
+                                                        {"caches", caches},
+                                                        {"peers", peers},
+                                                        {"latencies", latencies},
+                                                        {"queues", of_queues<list_queues>},
+                                                        {"groups", of_queues<list_groups>},
+                                                        {"routes", of_queues<list_routes>},
+                                                        {"grants", of_queues<list_grants>},
+                                                        {"timings", of_queues<list_timings>}});
+  const auto* found = std::ranges::find(kTopics, topic, &Topic::first);
+  if (found == kTopics.end()) {
+    std::vector<std::string_view> names;
+    std::ranges::transform(kTopics, std::back_inserter(names), &Topic::first);
+    throw Error(KVS_INVALID, "there is no report on {:?}; ask for one of {}", topic.substr(0, kVerbBytesShown),
+                fmt::join(names, ", "));
+  }
+  return found->second(subjects).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace kvside

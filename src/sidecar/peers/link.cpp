@@ -1,0 +1,233 @@
+#include "sidecar/peers/link.h"
+
+#include <thread>
+
+#include "base/fault.h"
+#include "sidecar/loop/log.h"
+
+namespace kvside {
+namespace {
+
+// A refusal comes back at once, so it only needs enough of a pause to keep a flood of locks from repeating it.
+constexpr Millis kAfterRefusal{5};
+// A key that was refused will be again, and each try costs both sides a handshake.
+constexpr Millis kAfterDenial{1000};
+// A hello can be lost for good. This outlasts the three seconds in which ARP gives up on a host.
+constexpr Millis kProbeLife{4000};
+// An attempt that takes longer than this to fail was not refused: the host is off, or its name server is.
+constexpr Millis kRefusalLongest{100};
+constexpr std::string_view kTooSlow = "it did not answer in time";
+constexpr unsigned kRestDoublingsMax = 5;
+constexpr unsigned kRepliesPerTurn = 32;
+
+}  // namespace
+
+struct Link::Resolution {
+  Signal signal;
+  std::atomic<bool> has_ended = false;
+  std::string host, error;
+};
+
+Link::~Link() {  // NOLINT(bugprone-exception-escape)
+  hang_up();
+  if (resolution_) shared_.reactor.forget(resolution_->signal.fd());
+}
+
+bool Link::wake(Time now) {
+  if (state_ == State::kDown && now >= retry_at_) dial(State::kConnecting, now);
+  return state_ == State::kConnecting || (state_ == State::kUp && now >= rest_until_);
+}
+
+bool Link::retry(Time now) {
+  const bool was_due = std::exchange(retry_at_, now) <= now + kAfterRefusal;
+  if (state_ == State::kSilent && now - dialed_ > kRefusalLongest) dial(State::kSilent, now);
+  return was_due;
+}
+
+bool Link::send(Request request, Time now) {
+  if (state_ != State::kUp) return false;
+  request.session = shared_.incarnation;
+  last_used = now;
+  shared_.reactor.nudge(dialer_->socket.get(zmq::sockopt::fd));
+  if (!dialer_->send(encode(request))) return false;
+  if (awaited_++ == 0) shared_.listener.check_by(deadline_ = now + shared_.timeout);
+  return true;
+}
+
+std::string Link::trouble() const {
+  if (state_ == State::kSelf) return fmt::format("{} is this sidecar itself", address_.text());
+  return fmt::format("peer {} is away: {}", address_.text(),
+                     last_cause_.empty() ? "its transfers keep failing" : last_cause_);
+}
+
+// A peer can answer requests and yet never deliver, as behind a firewall. Each such failure doubles its rest.
+void Link::transfer_broke(Time now) {
+  if (broken_transfers_ != 0)
+    rest_until_ = now + shared_.timeout * (1U << std::min(broken_transfers_, kRestDoublingsMax));
+  ++broken_transfers_;
+  dialer_->update();
+  lose(dialer_->has_failed() ? State::kDown : State::kSilent,
+       fmt::format("a transfer over {}, from port {} of {}, failed or stalled", shared_.is_tunnelled ? "CURVE" : "UCX",
+                   door_.address.port(), door_.address.host()),
+       now);
+}
+
+void Link::tick(Time now) {
+  if (now >= deadline()) lose(State::kSilent, kTooSlow, now);
+}
+
+// A name can take any time to resolve. ZeroMQ would do that on the thread that all links share, so it gets none.
+void Link::dial(State state, Time now) {
+  hang_up();
+  state_ = state;
+  deadline_ = now + (state == State::kSilent ? kProbeLife : shared_.timeout);
+  shared_.listener.check_by(deadline_);
+  if (resolution_) return;
+  dialed_ = now;
+  try {
+    auto resolution = std::make_shared<Resolution>();
+    std::thread([resolution, host = address_.host] {
+      try {
+        resolution->host = ucx::SocketAddress(host, 0).host();
+      } catch (const Error& error) {
+        resolution->error = error.what();
+      }
+      resolution->has_ended = true;
+      resolution->signal.raise();
+    }).detach();
+    shared_.reactor.watch(resolution->signal.fd(), [this] { return resolution_->has_ended && connect(); });
+    resolution_ = std::move(resolution);
+  } catch (const std::exception& error) {
+    log(Level::kWarning, "cannot connect to peer {}: {}", address_.text(), error.what());
+    state_ = State::kDown;
+    retry_at_ = now + kProbeLife;
+  }
+}
+
+bool Link::connect() {
+  const std::shared_ptr<Resolution> found = std::exchange(resolution_, nullptr);
+  shared_.reactor.forget(found->signal.fd());
+  try {
+    if (found->host.empty()) throw Error(KVS_PEER_FAILED, "{}", found->error);
+    dialer_ = std::make_unique<Dialer>(shared_.context, zmq::socket_type::dealer,
+                                       "tcp://" + Address{found->host, address_.port}.text(), Dialer::Redial::kNever,
+                                       [&](zmq::socket_t& socket) {
+                                         if (shared_.key) shared_.key->show_on(socket);
+                                       });
+  } catch (const std::exception& error) {
+    fail(error.what(), Clock::now());
+    return false;
+  }
+  for (const int fd : dialer_->fds()) shared_.reactor.watch(fd, [this] { return receive(); });
+  // The hello keeps the deadline that dial() set.
+  awaited_ = 1;
+  (void)dialer_->send(encode(Request{.verb = "hello",
+                                     .session = shared_.incarnation,
+                                     .version = kProtocolVersion,
+                                     .oldest_version = kOldestProtocolVersion}));
+  return false;
+}
+
+// Locks try a peer again only where that costs them nothing.
+void Link::fail(std::string_view cause, Time now) {
+  const bool was_slow = state_ != State::kUp && now - dialed_ > kRefusalLongest;
+  lose(was_slow ? State::kSilent : State::kDown, was_slow ? kTooSlow : cause, now);
+}
+
+void Link::fail_as_dialed(Time now) {
+  const Dialer::Refusal refusal = dialer_->refusal();
+  if (refusal == Dialer::Refusal::kNone) return fail("the connection was refused or closed", now);
+  // Where only one side has a key, either may be the first to notice and hang up.
+  const std::string cause = refusal == Dialer::Refusal::kDenied && shared_.key
+                                ? "it does not admit the cluster key " + key()->fingerprint()
+                                : fmt::format("the handshake failed; {}", shared_.key ? "does it lack --cluster-key?"
+                                                                                      : "does it need --cluster-key?");
+  if (refusal == Dialer::Refusal::kHungUp) return fail(cause, now);
+  lose(State::kDown, cause, now);
+  retry_at_ = now + kAfterDenial;
+}
+
+void Link::hang_up() {
+  if (!dialer_) return;
+  for (const int fd : dialer_->fds()) shared_.reactor.forget(fd);
+  dialer_.reset();
+  awaited_ = 0;
+}
+
+void Link::lose(State state, std::string_view cause, Time now) {
+  if (std::exchange(last_cause_, cause) != cause) log(Level::kWarning, "peer {} is away: {}", address_.text(), cause);
+  hang_up();
+  state_ = State::kDown;
+  retry_at_ = now + kAfterRefusal;
+  if (state == State::kSilent) dial(state, now);
+  shared_.listener.link_lost(*this, state == State::kSilent ? KVS_TIMEOUT : KVS_PEER_FAILED);
+}
+
+bool Link::receive() {
+  const Time now = Clock::now();
+  for (unsigned received = 0; received < kRepliesPerTurn && dialer_; ++received) {
+    const std::optional<zmq::message_t> frame = dialer_->receive();
+    if (!frame) {
+      dialer_->update();
+      if (dialer_->has_failed()) fail_as_dialed(now);
+      return false;
+    }
+    try {
+      Reply reply;
+      decode(frame->to_string_view(), reply);
+      if (awaited_-- == 0) throw Error(KVS_INVALID, "it sent a reply to no request");
+      shared_.listener.check_by(deadline_ = now + shared_.timeout);
+      role = parse_role(reply.role).value_or("");
+      if (state_ != State::kUp) {
+        greeted(reply, zmq_msg_gets(frame->handle(), "Peer-Address"), now);
+      } else if (reply.incarnation == incarnation_) {
+        shared_.listener.link_replied(*this, reply);
+      } else {
+        throw Error(KVS_STALE, "another process answered");
+      }
+    } catch (const Error& error) {
+      lose(State::kDown, error.what(), now);
+      retry_at_ = now + kProbeLife;
+    }
+  }
+  return dialer_ != nullptr;
+}
+
+void Link::greeted(const Reply& hello, const char* host, Time now) {
+  if (hello.status != KVS_OK) throw Error(KVS_PEER_FAILED, "it refused: {}", printable(hello.error));
+  if (hello.version < kOldestProtocolVersion || hello.version > kProtocolVersion) {
+    throw Error(KVS_VERSION_MISMATCH, "it speaks protocol version {}, and this sidecar {} to {}", hello.version,
+                kOldestProtocolVersion, kProtocolVersion);
+  }
+  if (shared_.key && !shared_.key->is_proved_by(hello.proof)) {
+    throw Error(KVS_DENIED, "it did not show that it has the cluster key");
+  }
+  if (shared_.key && shared_.is_tunnelled != (hello.ucx_port == 0)) {
+    throw Error(KVS_PEER_FAILED, "only {} has --transport curve, and both must or neither",
+                shared_.is_tunnelled ? "this sidecar" : "that peer");
+  }
+  const uint64_t port = shared_.is_tunnelled ? address_.port : hello.ucx_port;
+  if (fault("link.hello") || host == nullptr || port - 1 >= UINT16_MAX) {
+    throw Error(KVS_PEER_FAILED, "its hello gives no place to read from");
+  }
+  door_.address = ucx::SocketAddress(host, port);
+  door_.secret = hello.secret;
+  software = printable(hello.software.substr(0, kVerbBytesShown));
+  door_.key = shared_.key;
+  if (std::exchange(incarnation_, hello.incarnation) != hello.incarnation) {
+    broken_transfers_ = 0;
+    rest_until_ = now;
+  }
+  if (incarnation_ == shared_.incarnation) {
+    hang_up();
+    state_ = State::kSelf;
+    return shared_.listener.link_lost(*this, KVS_OK);
+  }
+  state_ = State::kUp;
+  last_cause_.clear();
+  log(Level::kInfo, "peer {} is up", address_.text());
+  shared_.listener.link_replied(*this, hello);
+  shared_.listener.link_up(*this);
+}
+
+}  // namespace kvside

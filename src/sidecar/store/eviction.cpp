@@ -1,0 +1,315 @@
+#include "sidecar/store/eviction.h"
+
+#include <algorithm>
+#include <boost/sort/spreadsort/integer_sort.hpp>
+
+namespace kvside {
+namespace {
+
+// The kind of a new object is the binary logarithm of how many came with it, or kLastOfBatch; plus kContinuing if it
+// continues a prefix that has come back just once, as a conversation does, and not one that many share.
+constexpr Kind kLastOfBatch = 7, kContinuing = 8, kPulled = 16;
+// From here the kinds count reuses: first one by one, then in doublings.
+constexpr Kind kReusedOnce = ReuseModel::kFirstReused, kReusedOften = kReusedOnce + 3;
+
+// The newest objects, one in this many, are safe: the rest of their chain, or their first reader, may be on its way.
+constexpr size_t kNurseryShare = 64;
+// Only its own new objects push on a pool's nursery. Beside other pools it is emptied by age too, so many at a choice.
+// Or a pool that stores no more would keep those objects for ever, and with them all their ancestors.
+constexpr uint32_t kNurseryEpochs = 2, kWeanedPerChoice = 64;
+// A queue can hold nothing but parents. After this many choices for one victim, age alone decides, which ends the walk.
+constexpr unsigned kChoicesMax = 64;
+// A choice compares the first pool, and in turn as many others as make up this number.
+constexpr unsigned kPoolsCompared = 8;
+
+constexpr unsigned kTraitsKindShift = 32;
+// The order of use is not the order in memory, so a restore fetches this many nodes ahead.
+constexpr size_t kRestoreLookahead = 32;
+
+}  // namespace
+
+bool was_reused(const UseHistory& use) { return (use.traits >> kTraitsKindShift) % ReuseModel::kKinds >= kReusedOnce; }
+
+Eviction::Eviction(std::span<ObjectRecord> objects, EvictionPolicy policy, uint64_t arena_bytes)
+    : objects_(objects),
+      learns_(policy == EvictionPolicy::kLearned),
+      arena_bytes_(arena_bytes),
+      nodes_(objects.size()),
+      ghosts_(objects.size()) {
+  rank(kNoTenant, Priority::kNormal);
+}
+
+void Eviction::rank(TenantId pool, std::optional<Priority> priority) {
+  for (Contest& contest : by_priority_) {
+    std::erase(contest.pools, pool);
+    contest.choice.reset();
+  }
+  if (priority) by_priority_[static_cast<size_t>(*priority)].pools.push_back(pool);
+  pools_[pool].own = {.pools = {pool}};
+}
+
+void Eviction::move(Slot slot, TenantId pool) {
+  unlink(slot);
+  --pools_[nodes_[slot].pool].live;
+  ++pools_[nodes_[slot].pool = pool].live;
+  link(slot, Place::kQueue, kOld);
+}
+
+void Eviction::tick() {
+  ++now_;
+  returned_ = 0;
+  luck_ = std::countr_zero(random_());
+  model_.next_request();
+}
+
+void Eviction::add(Slot slot, const Arrival& arrival) {
+  const Slot parent = parent_of(slot);
+  if (parent != kNoSlot) ++nodes_[parent].children;
+  Pool& pool = pools_[nodes_[slot].pool];
+  ++live_;
+  ++pool.live;
+  if (!learns_) return stamp(slot, 0, Place::kQueue);
+
+  stamp(slot, classify(parent, arrival), Place::kNursery);
+  model_.begin(wait_of(slot), 1);
+  // Two at a time, so that the nursery can shrink.
+  for (int i = 0; i < 2 && pool.nursery_size > pool.live / kNurseryShare; ++i) wean(pool.nursery[kOld]);
+  pass_time(objects_[slot].size);
+}
+
+void Eviction::wean(Slot slot) {
+  unlink(slot);
+  link(slot, Place::kQueue, kYoung);
+}
+
+void Eviction::wean_overdue(const Pool& pool) {
+  for (uint32_t i = 0; i < kWeanedPerChoice && pool.nursery_size != 0; ++i) {
+    if (wait_of(pool.nursery[kOld]).age < kNurseryEpochs) return;
+    wean(pool.nursery[kOld]);
+  }
+}
+
+void Eviction::restore(std::span<const Slot> slots) {
+  std::vector<std::pair<uint64_t, Slot>> by_age;
+  by_age.reserve(slots.size());
+  for (const Slot slot : slots) {
+    const UseHistory& use = objects_[slot].use;
+    by_age.emplace_back(use.last_use, slot);
+    nodes_[slot].kind = learns_ ? (use.traits >> kTraitsKindShift) % ReuseModel::kKinds : 0;
+    nodes_[slot].epoch = static_cast<uint32_t>(use.traits);
+    epoch_ = std::max(epoch_, nodes_[slot].epoch);
+    if (const Slot parent = parent_of(slot)) ++nodes_[parent].children;
+  }
+  boost::sort::spreadsort::integer_sort(by_age.begin(), by_age.end(),
+                                        [](const auto& entry, unsigned shift) { return entry.first >> shift; });
+  for (size_t i = 0; i < by_age.size(); ++i) {
+    if (i + kRestoreLookahead < by_age.size()) __builtin_prefetch(&nodes_[by_age[i + kRestoreLookahead].second]);
+    const auto [last_use, slot] = by_age[i];
+    link(slot, Place::kQueue, kYoung);
+    model_.begin(wait_of(slot), 1);
+    ++pools_[nodes_[slot].pool].live;
+    now_ = last_use;
+  }
+  live_ = slots.size();
+}
+
+void Eviction::use(std::span<const Slot> slots) {
+  for (auto next = slots.begin(); next != slots.end();) {
+    if (*next == kNoSlot) {
+      ++next;
+      continue;
+    }
+    // Neighbours in a chain mostly share their history, and the model hears of them together.
+    const Wait wait = wait_of(*next);
+    const Kind kind = learns_ ? after_reuse(wait.kind) : 0;
+    uint32_t count = 0;
+    for (; next != slots.end() && *next != kNoSlot && wait_of(*next) == wait; ++next, ++count) {
+      unlink(*next);
+      stamp(*next, kind, Place::kQueue);
+    }
+    if (!learns_) continue;
+    model_.hit(wait, count);
+    model_.begin({.kind = kind, .age = 0}, count);
+  }
+}
+
+void Eviction::remove(Slot slot, uint64_t identity) {
+  if (learns_) {
+    std::optional<Wait> forgotten = wait_of(slot);
+    if (identity != 0) {
+      ghosts_.fit(live_);
+      forgotten = ghosts_.put(identity, *forgotten, epoch_);
+    }
+    if (forgotten) model_.abandon(*forgotten, 1);
+  }
+  --live_;
+  unlink(slot);
+  --pools_[std::exchange(nodes_[slot].pool, kNoTenant)].live;
+  nodes_[slot].children = 0;
+  const Slot parent = parent_of(slot);
+  if (parent != kNoSlot && --nodes_[parent].children == 0 && nodes_[parent].place == Place::kParents) {
+    reconsider(parent);
+  }
+}
+
+Slot Eviction::victim(uint32_t spared_chain, TenantId owner) {
+  if (owner != kNoTenant) return victim_of(pools_[owner].own, spared_chain);
+  for (const Priority priority : {Priority::kLow, Priority::kNormal, Priority::kHigh}) {
+    Contest& contest = by_priority_[static_cast<size_t>(priority)];
+    if (contest.pools.empty()) continue;
+    if (const Slot slot = victim_of(contest, spared_chain)) return slot;
+  }
+  return kNoSlot;
+}
+
+Slot Eviction::victim_of(Contest& contest, uint32_t spared_chain) {
+  const std::optional<Choice>& choice = contest.choice;
+  if (std::exchange(contest.chosen_at, now_) != now_) contest.choice.reset();
+  for (unsigned choices = 0;;) {
+    if (chosen(choice) == kNoSlot) choose(contest, learns_ && ++choices <= kChoicesMax);
+    const Slot slot = choice ? chosen(choice) : newborn(contest);
+    if (slot == kNoSlot) break;
+    if (nodes_[slot].pins == 0 && nodes_[slot].children == 0) return slot;
+    nodes_[slot].end = choice ? choice->end : kYoung;
+    reconsider(slot);
+  }
+  for (const TenantId pool : contest.pools) {
+    const Queue& parents = pools_[pool].parents;
+    while (parents[kOld] != kNoSlot && nodes_[parents[kOld]].pins != 0) reconsider(parents[kOld]);
+    if (parents[kOld] != kNoSlot && objects_[parents[kOld]].chain != spared_chain) return parents[kOld];
+  }
+  return kNoSlot;
+}
+
+Slot Eviction::parent_of(Slot slot) const {
+  const ObjectRecord& child = objects_[slot];
+  const ObjectRecord& parent = objects_[child.parent];
+  return parent.state == State::kLive && parent.serial == child.parent_serial ? child.parent : kNoSlot;
+}
+
+// Doublings are counted by chance (Morris, 1978). The luck is the request's, so that a chain stays of one kind.
+Kind Eviction::after_reuse(Kind kind) const {
+  if (kind < kReusedOnce) return kReusedOnce;
+  return kind + 1 < ReuseModel::kKinds && kind < kReusedOften + luck_ ? kind + 1 : kind;
+}
+
+Kind Eviction::classify(Slot parent, const Arrival& arrival) {
+  if (const std::optional<Wait> wait = ghosts_.take(arrival.identity, epoch_)) {
+    model_.miss(*wait);
+    ++returned_;
+    return after_reuse(wait->kind);
+  }
+  if (arrival.pulled) return kPulled;
+  const Kind before = nodes_[parent].kind;
+  const Kind base = before == kReusedOnce || (before >= kContinuing && before < kPulled) ? kContinuing : 0;
+  if (arrival.ends_batch) return base + kLastOfBatch;
+  const uint32_t unseen = arrival.batch_size - std::min(returned_, arrival.batch_size);
+  return base + std::min<Kind>(std::bit_width(unseen / 2), kLastOfBatch - 1);
+}
+
+void Eviction::stamp(Slot slot, Kind kind, Place place) {
+  nodes_[slot].kind = kind;
+  nodes_[slot].epoch = epoch_;
+  UseHistory& use = objects_[slot].use;
+  use = {.last_use = now_,
+         .traits = uint64_t{use.ttl_seconds()} << UseHistory::kTtlShift | uint64_t{kind} << kTraitsKindShift | epoch_};
+  link(slot, place, kYoung);
+}
+
+void Eviction::pass_time(uint64_t stored_bytes) {
+  ++epoch_objects_;
+  epoch_bytes_ += extent_bytes(stored_bytes);
+  if (epoch_objects_ < objects_.size() / ReuseModel::kEpochsPerTurnover &&
+      epoch_bytes_ < arena_bytes_ / ReuseModel::kEpochsPerTurnover) {
+    return;
+  }
+  epoch_objects_ = epoch_bytes_ = 0;
+  ++epoch_;
+  model_.next_epoch(live_);
+}
+
+// The next object of the current choice, if it has one left.
+Slot Eviction::chosen(const std::optional<Choice>& choice) const {
+  const Slot slot = choice ? pools_[choice->pool].queues[choice->kind][choice->end] : kNoSlot;
+  return slot != kNoSlot && objects_[slot].use.last_use == choice->last_use ? slot : kNoSlot;
+}
+
+Slot Eviction::newborn(const Contest& contest) const {
+  for (const TenantId pool : contest.pools) {
+    if (const Slot slot = pools_[pool].nursery[kOld]) return slot;
+  }
+  return kNoSlot;
+}
+
+// The young end is for reuse that comes late, as in a loop: what has waited longest is then nearest to its hit.
+void Eviction::choose(Contest& contest, bool by_worth) {
+  std::optional<Choice> least;
+  float least_worth = 0;
+  const Kind kinds = learns_ ? ReuseModel::kKinds : 1;
+  const size_t count = contest.pools.size();
+  for (size_t seen = 0, compared = 0; seen < count && (compared < kPoolsCompared || !least); ++seen) {
+    const TenantId pool = contest.pools[seen == 0 ? 0 : 1 + contest.turn++ % (count - 1)];
+    if (pools_[pool].live == 0) continue;
+    ++compared;
+    if (count > 1) wean_overdue(pools_[pool]);
+    for (Kind kind = 0; kind < kinds; ++kind) {
+      const Queue& queue = pools_[pool].queues[kind];
+      if (queue[kOld] == kNoSlot) continue;
+      for (const End end : {kOld, kYoung}) {
+        const Slot slot = queue[end];
+        const float worth = by_worth ? model_.worth(wait_of(slot)) : 0;
+        if (!least || worth < least_worth || (worth == least_worth && objects_[slot].use.last_use < least->last_use)) {
+          least = {pool, kind, end, objects_[slot].use.last_use};
+          least_worth = worth;
+        }
+        if (!by_worth) break;
+      }
+    }
+  }
+  contest.choice = least;
+}
+
+// Puts an overdue object where it belongs.
+void Eviction::reconsider(Slot slot) {
+  unlink(slot);
+  Node& node = nodes_[slot];
+  if (node.pins != 0) {
+    node.place = Place::kAside;
+  } else if (node.children != 0) {
+    link(slot, Place::kParents, kYoung);
+  } else {
+    link(slot, Place::kQueue, node.end);
+  }
+}
+
+inline Eviction::Queue& Eviction::queue_of(const Node& node) {
+  Pool& pool = pools_[node.pool];
+  if (node.place == Place::kQueue) return pool.queues[node.kind];
+  return node.place == Place::kNursery ? pool.nursery : pool.parents;
+}
+
+inline void Eviction::unlink(Slot slot) {
+  Node& node = nodes_[slot];
+  if (node.place != Place::kNowhere && node.place != Place::kAside) {
+    if (node.place == Place::kNursery) --pools_[node.pool].nursery_size;
+    Queue& queue = queue_of(node);
+    const auto [older, younger] = node.next;
+    (older != kNoSlot ? nodes_[older].next[kYoung] : queue[kOld]) = younger;
+    (younger != kNoSlot ? nodes_[younger].next[kOld] : queue[kYoung]) = older;
+  }
+  node.place = Place::kNowhere;
+}
+
+inline void Eviction::link(Slot slot, Place place, End end) {
+  Node& node = nodes_[slot];
+  node.place = place;
+  if (place == Place::kNursery) ++pools_[node.pool].nursery_size;
+  Queue& queue = queue_of(node);
+  const End other = end == kOld ? kYoung : kOld;
+  node.next[end] = kNoSlot;
+  node.next[other] = queue[end];
+  (queue[end] != kNoSlot ? nodes_[queue[end]].next[end] : queue[other]) = slot;
+  queue[end] = slot;
+}
+
+}  // namespace kvside

@@ -1,0 +1,309 @@
+#include "sidecar/store/objects.h"
+
+#include "shm/hash.h"
+
+namespace kvside {
+namespace {
+
+// One turn of a sweep takes some tens of microseconds.
+constexpr unsigned kSweepSteps = 2048, kSweepStepsPerRemoval = 16;
+// How far from the last victim to look for a run of objects that can go: this many blocks, or times the size.
+constexpr uint64_t kRunSearchBlocks = 4096, kRunSearchFactor = 8;
+
+uint32_t seal_of(const ObjectRecord& object, NamespaceId space) {
+  constexpr size_t kFirst = offsetof(ObjectRecord, serial);
+  return identity(space, {reinterpret_cast<const char*>(&object) + kFirst,
+                          offsetof(ObjectRecord, key_bytes) - kFirst + object.key_size});
+}
+
+}  // namespace
+
+Objects::Objects(Records& records, Index& index, Namespaces& namespaces, EvictionPolicy policy)
+    : records_(records),
+      table_(records.objects),
+      index_(index),
+      namespaces_(namespaces),
+      allocator_(records.arena_bytes(), table_.all().size()),
+      eviction_(table_.all(), policy, records.arena_bytes()),
+      expiry_list_(table_.all().size()),
+      own_expiries_(table_.all().size()) {
+  std::vector<std::pair<uint64_t, Slot>> by_offset;
+  by_offset.reserve(table_.count());
+  for (Slot slot = 1; slot < table_.count(); ++slot) {
+    if (table_[slot].state != State::kFree && is_whole(table_[slot])) by_offset.emplace_back(table_[slot].offset, slot);
+  }
+  std::sort(by_offset.begin(), by_offset.end());
+  std::vector<bool> placed(table_.count());
+  for (const auto& [offset, slot] : by_offset) {
+    placed[slot] = allocator_.claim(slot, offset, extent_bytes(table_[slot].size));
+  }
+
+  std::vector<Slot> live;
+  for (Slot slot = table_.count(); slot-- > 1;) {
+    if (placed[slot]) {
+      (adopt(slot) ? live : orphans_).push_back(slot);
+    } else {
+      if (table_[slot].state != State::kFree) ++records.damaged;
+      table_.give(slot);
+    }
+  }
+  restore_terms(live);
+  eviction_.restore(live);
+}
+
+bool Objects::is_whole(const ObjectRecord& object) const {
+  return (object.state == State::kReserved || object.state == State::kLive || object.state == State::kRetiring) &&
+         namespaces_.at(object.space) != nullptr && object.key_size - 1U < KVS_KEY_BYTES_MAX &&
+         object.seal == seal_of(object, space_of(object)) && object.offset % kExtentAlignment == 0 &&
+         object.size <= records_.arena_bytes();
+}
+
+// Returns whether the object is live.
+bool Objects::adopt(Slot slot) {
+  ObjectRecord& object = table_[slot];
+  if (object.parent >= table_.count() || object.parent == slot) object.parent = kNoSlot;
+  if (object.state == State::kLive) {
+    if (is_flushed(object) || index_.find(space_of(object), object.key()) != kNoSlot) {
+      publish(object.state, State::kRetiring);
+    } else {
+      index_.insert(slot, identity(space_of(object), object.key()));
+    }
+  }
+  count(object, 1);
+  return object.state == State::kLive;
+}
+
+void Objects::free_orphans() {
+  for (const Slot slot : std::exchange(orphans_, {})) {
+    if (!is_held(slot)) release(slot);
+  }
+  for (uint16_t number = 1; number < kNamespacesMax; ++number) {
+    if (namespaces_.at(number) != nullptr) namespaces_.collect(number);
+  }
+}
+
+Slot Objects::reserve(NamespaceId space, std::string_view key, uint64_t size, Slot parent) {
+  if (size > records_.arena_bytes() || extent_bytes(size) > records_.arena_bytes() - totals_.bytes_held) return kNoSlot;
+  const uint32_t spared_chain = parent != kNoSlot ? table_[parent].chain : 0;
+  Victims for_bytes{spared_chain}, for_slot{spared_chain};
+  if (const TenantId tenant = namespaces_.usage(namespace_slot(space)).tenant;
+      namespaces_.tenants[tenant].quota_bytes() != 0 && !fit_quota(tenant, extent_bytes(size), for_bytes, for_slot)) {
+    return kNoSlot;
+  }
+  if (!make_room(extent_bytes(size), for_bytes)) return kNoSlot;
+  const Slot slot = take_slot(for_slot);
+  if (slot == kNoSlot) return kNoSlot;
+  // Freeing a record can put a smaller hole first in the class of the one that fitted.
+  if (!make_room(extent_bytes(size), for_bytes)) {
+    table_.give(slot);
+    return kNoSlot;
+  }
+
+  ObjectRecord& object = table_[slot];
+  object = {.key_size = static_cast<uint8_t>(key.size()),
+            .space = namespace_slot(space),
+            .serial = object.serial + 1,
+            .offset = allocator_.allocate(slot, extent_bytes(size)),
+            .size = size,
+            .chain = spared_chain};
+  std::ranges::copy(key, object.key_bytes.begin());
+  object.seal = seal_of(object, space);
+  fault("reserve.filled");
+  publish(object.state, State::kReserved);
+  fault("reserve.published");
+  count(object, 1);
+  pin(slot);
+  return slot;
+}
+
+Slot Objects::commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival) {
+  ObjectRecord& object = table_[slot];
+  const NamespaceId space = space_of(object);
+  if (const Slot first = index_.find(space, object.key())) return first;
+
+  arrival.identity = identity(space, object.key());
+  object.checksum = checksum;
+  // A time that is too long for the field is cut, which is safe.
+  object.use.traits = std::min<uint64_t>(arrival.ttl_s, UINT64_MAX >> UseHistory::kTtlShift) << UseHistory::kTtlShift;
+  object.parent = parent != kNoSlot && table_[parent].state == State::kLive ? parent : kNoSlot;
+  object.parent_serial = table_[object.parent].serial;
+  object.chain = object.parent != kNoSlot ? table_[parent].chain : static_cast<uint32_t>(arrival.identity) | 1U;
+  fault("commit.filled");
+  set_state(object, State::kLive);
+  fault("commit.published");
+  index_.insert(slot, arrival.identity);
+  eviction_.assign(slot, pool_for(slot));
+  eviction_.add(slot, arrival);
+  renew(slot);
+  for (Observer& observer : observers) observer.stored(slot, arrival);
+  if (!arrival.pulled) {
+    ++totals_.objects_stored;
+    totals_.bytes_stored += object.size;
+  }
+  return slot;
+}
+
+void Objects::remove(Slot slot, Departure why) {
+  if (table_[slot].state == State::kLive) unlist(slot, why);
+  fault("remove.unindexed");
+  if (is_held(slot)) {
+    set_state(table_[slot], State::kRetiring);
+  } else {
+    release(slot);
+  }
+}
+
+void Objects::flush(NamespaceId space) {
+  unswept_ += namespaces_.usage(namespace_slot(space)).objects;
+  for (Observer& observer : observers) observer.flushed(namespaces_[space]);
+  namespaces_.retire(space);
+}
+
+bool Objects::sweep() {
+  for (unsigned steps = 0; unswept_ != 0 && steps < kSweepSteps; ++steps) {
+    if (++sweep_cursor_ >= table_.count()) sweep_cursor_ = 1;
+    if (const ObjectRecord& object = table_[sweep_cursor_]; object.state == State::kLive && is_flushed(object)) {
+      remove(sweep_cursor_);
+      steps += kSweepStepsPerRemoval;
+    }
+  }
+  return unswept_ != 0;
+}
+
+void Objects::count(const ObjectRecord& object, int64_t change) {
+  const uint64_t bytes = change * extent_bytes(object.size);
+  Namespaces::Usage& usage = namespaces_.usage(object.space);
+  usage.records += change;
+  usage.bytes_taken += bytes;
+  if (usage.tenant != kNoTenant) {
+    namespaces_.tenants[usage.tenant].records += change;
+    namespaces_.tenants[usage.tenant].bytes += bytes;
+  }
+  totals_.records += change;
+  if (object.state == State::kLive) {
+    usage.objects += change;
+    usage.bytes += bytes;
+    totals_.objects += change;
+    totals_.bytes_used += bytes;
+  } else {
+    (object.state == State::kReserved ? totals_.bytes_reserved : totals_.bytes_retiring) += bytes;
+  }
+}
+
+void Objects::set_state(ObjectRecord& object, State state) {
+  count(object, -1);
+  publish(object.state, state);
+  count(object, 1);
+}
+
+void Objects::unlist(Slot slot, Departure why) {
+  const ObjectRecord& object = table_[slot];
+  index_.erase(slot);
+  if (is_kept(slot)) count_kept(slot, -1);
+  if (eviction_.pool_of(slot) != kNoTenant) expiry_list_.erase(slot);
+  if (object.use.ttl_seconds() != 0) own_expiries_.erase(slot);
+  eviction_.remove(slot, why == Departure::kEvicted ? identity(space_of(object), object.key()) : 0);
+  if (why == Departure::kEvicted && disk != nullptr && disk->has(space_of(object), object.key()))
+    why = Departure::kToDisk;
+  if (is_flushed(object)) {
+    --unswept_;
+    why = Departure::kFlushed;
+  }
+  for (Observer& observer : observers) observer.removed(slot, why);
+}
+
+Allocator::Block Objects::release(Slot slot) {
+  count(table_[slot], -1);
+  table_.give(slot);
+  namespaces_.collect(table_[slot].space);
+  return allocator_.release(slot);
+}
+
+Allocator::Block Objects::evict(Slot slot) {
+  const ObjectRecord& object = table_[slot];
+  ++totals_.evictions;
+  totals_.bytes_evicted += extent_bytes(object.size);
+  unlist(slot, Departure::kEvicted);
+  fault("evict.unindexed");
+  const Allocator::Block hole = release(slot);
+  fault("evict.freed");
+  return hole;
+}
+
+// The table is full at --max-objects, or sooner if its file system is.
+Slot Objects::take_slot(Victims victims) {
+  if (totals_.records < records_.max_objects() && index_.back(table_.next_count())) {
+    if (const Slot slot = table_.take()) return slot;
+  }
+  Slot slot = victim(victims);
+  if (slot == kNoSlot) return kNoSlot;
+  evict(slot);
+  // After a restart with a lower limit, each put brings the count one closer to it.
+  if (totals_.records >= records_.max_objects() && (slot = victim(victims)) != kNoSlot) evict(slot);
+  return table_.take();
+}
+
+// Takes the policy's victims up to the size wanted. If they leave no hole that large, it clears one near the last.
+bool Objects::make_room(uint64_t bytes, Victims victims) {
+  if (allocator_.fits(bytes)) return true;
+  uint64_t& refused_bytes = namespaces_.tenants[victims.owner].refused_bytes;
+  // Where held objects leave no run this long, a caller that keeps trying must not empty the cache for nothing.
+  const bool is_retry = bytes >= refused_bytes && allocator_.free_bytes() >= bytes;
+  const uint64_t allowed = is_retry ? 1 : bytes;
+  Allocator::Block hole = 0;
+  uint64_t evicted = 0;
+  while (evicted < allowed && !allocator_.fits(bytes)) {
+    const Slot slot = victim(victims);
+    if (slot == kNoSlot) break;
+    evicted += extent_bytes(table_[slot].size);
+    hole = evict(slot);
+  }
+  // All chains may share one root, so only the policy can tell that nothing but a prefix is left to take.
+  if (evicted >= allowed) victims.spared_chain = 0;
+  const bool has_room = allocator_.fits(bytes) || evict_run(hole, bytes, victims);
+  if (!has_room) refused_bytes = std::min(refused_bytes, bytes);
+  if (has_room && bytes >= refused_bytes) refused_bytes = UINT64_MAX;
+  return has_room;
+}
+
+// Finds adjacent blocks that can all go and span `bytes`, and only then evicts them.
+bool Objects::evict_run(Allocator::Block near, uint64_t bytes, Victims victims) {
+  const auto can_go = [&](Allocator::Block block) {
+    return allocator_.is_hole(block) || (block != 0 && !is_held(block) &&
+                                         (victims.spared_chain == 0 || table_[block].chain != victims.spared_chain) &&
+                                         (victims.owner == kNoTenant || pool_for(block) == victims.owner));
+  };
+  // The run grows towards its smaller neighbour, so that it takes little more than it needs.
+  Allocator::Block first = near;
+  Allocator::Block last = near;
+  uint64_t span = allocator_.size(near);
+  for (uint64_t blocks = 0, searched = 0; span < bytes; ++blocks) {
+    if (blocks > kRunSearchBlocks && searched > kRunSearchFactor * bytes) return false;
+    const Allocator::Block left = allocator_.before(first);
+    const Allocator::Block right = allocator_.after(last);
+    const bool is_open = can_go(last);
+    if (is_open && can_go(left) && (!can_go(right) || allocator_.size(left) < allocator_.size(right))) {
+      first = left;
+      span += allocator_.size(left);
+      continue;
+    }
+    last = right;
+    searched += allocator_.size(right);
+    if (is_open && can_go(right)) {
+      span += allocator_.size(right);
+    } else {
+      first = right;
+      span = can_go(right) ? allocator_.size(right) : 0;
+    }
+  }
+
+  std::vector<Slot> run;
+  for (Allocator::Block block = first, end = allocator_.after(last); block != end; block = allocator_.after(block)) {
+    if (!allocator_.is_hole(block)) run.push_back(block);
+  }
+  for (const Slot slot : run) evict(slot);
+  if (run.empty()) allocator_.prefer(first);
+  return allocator_.fits(bytes);
+}
+
+}  // namespace kvside

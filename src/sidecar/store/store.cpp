@@ -1,0 +1,248 @@
+#include "sidecar/store/store.h"
+
+namespace kvside {
+namespace {
+
+constexpr uint64_t kFirstPlaceOnDisk = uint64_t{1} << 63U;
+
+HoldRecord::Description describe(HoldId id, HoldKind kind, size_t ranks, bool unchained, uint64_t unix_ms) {
+  return {.owner = id.owner,
+          .id = id.id,
+          .created_unix_ms = unix_ms,
+          .ranks = static_cast<uint16_t>(ranks),
+          .kind = kind,
+          .unchained = static_cast<uint8_t>(unchained)};
+}
+
+}  // namespace
+
+Store::Store(Records& records, Index& index, EvictionPolicy policy)
+    : namespaces(records), objects(records, index, namespaces, policy), holds(records, objects), index_(index) {}
+
+std::vector<NamespaceId> Store::open_spaces(const Request& request) {
+  check_query(request);
+  std::vector<NamespaceId> spaces;
+  for (size_t rank = 0; rank < request.namespaces.size(); ++rank) {
+    spaces.push_back(namespaces.open(as_view(request.namespaces[rank]), request.layout(rank)));
+  }
+  return spaces;
+}
+
+NamespaceId Store::find_space(const Request& request) const {
+  check_query(request);
+  if (request.namespaces.size() != 1) throw Error(KVS_INVALID, "{} takes one namespace", request.verb);
+  return namespaces.find(as_view(request.namespaces.front()), request.layout(0));
+}
+
+std::vector<Slot> Store::find(const Query& query) const {
+  const size_t ranks = query.spaces.size();
+  std::vector<Slot> entries(query.keys.size() * ranks);
+  std::array<Slot, Index::kGroup> found{};
+  for (size_t first = 0; first < query.keys.size(); first += Index::kGroup) {
+    const Keys group = query.keys.subspan(first, std::min(Index::kGroup, query.keys.size() - first));
+    for (size_t rank = 0; rank < ranks; ++rank) {
+      (void)index_.find(query.spaces[rank], group, query.each, found.data());
+      for (size_t i = 0; i < group.size(); ++i) entries[(first + i) * ranks + rank] = found[i];
+    }
+    if (query.each) continue;
+    const std::span filled(entries.data() + first * ranks, group.size() * ranks);
+    if (const auto miss = std::ranges::find(filled, kNoSlot); miss != filled.end()) {
+      std::fill(miss - static_cast<ptrdiff_t>((miss - filled.begin()) % ranks), filled.end(), kNoSlot);
+      break;
+    }
+  }
+  return entries;
+}
+
+std::vector<Slot> Store::find_in_any_tier(const Query& query) const {
+  if (objects.disk == nullptr) return find(query);
+  const size_t ranks = query.spaces.size();
+  std::vector<Slot> entries = find({query.spaces, query.keys, true});
+  for (size_t entry = 0; entry < entries.size(); ++entry) {
+    if (entries[entry] != kNoSlot) continue;
+    if (objects.disk->has(query.spaces[entry % ranks], as_view(query.keys[entry / ranks]))) {
+      entries[entry] = kOnDisk;
+    } else if (!query.each) {
+      std::ranges::fill(std::span(entries).subspan(entry - entry % ranks), kNoSlot);
+      break;
+    }
+  }
+  return entries;
+}
+
+uint64_t Store::walk(uint64_t first, size_t most, const Visit& visit) const {
+  if (first >= kFirstPlaceOnDisk) {
+    if (objects.disk == nullptr) return 0;
+    const uint64_t next = objects.disk->walk(first - kFirstPlaceOnDisk, most, [&](const Sighting& object) {
+      if (object.space.state == State::kLive && find(object.space.id, object.key) == kNoSlot) visit(object);
+    });
+    return next != 0 ? kFirstPlaceOnDisk + next : 0;
+  }
+  const uint64_t end = std::min<uint64_t>(first + most, objects.slot_count());
+  for (uint64_t place = std::max<uint64_t>(first, 1); place < end; ++place) {
+    const auto slot = static_cast<Slot>(place);
+    const ObjectRecord& object = objects[slot];
+    if (object.state != State::kLive) continue;
+    const NamespaceRecord& space = *namespaces.at(object.space);
+    if (space.state == State::kLive) visit({space, object.key(), object.size, object.checksum, slot});
+  }
+  if (end < objects.slot_count()) return end;
+  return objects.disk != nullptr ? kFirstPlaceOnDisk : 0;
+}
+
+Hold& Store::lock(HoldId id, const Query& query, uint64_t unix_ms) {
+  if (Hold* hold = repeated(id, HoldKind::kLease)) return *hold;
+  Hold& hold = holds.add(describe(id, HoldKind::kLease, query.spaces.size(), query.each, unix_ms), find(query));
+  if (!query.peek) objects.use(hold.entries);
+  return hold;
+}
+
+Hold& Store::join(HoldId id, HoldId original, uint64_t unix_ms) {
+  if (Hold* hold = repeated(id, HoldKind::kLease)) return *hold;
+  const Hold& joined = get(original, HoldKind::kLease);
+  return holds.add(describe(id, HoldKind::kLease, joined.about.ranks, joined.about.unchained != 0, unix_ms),
+                   joined.entries);
+}
+
+Hold& Store::lease(HoldId id, std::vector<Slot> entries, size_t ranks, uint64_t unix_ms) {
+  return holds.add(describe(id, HoldKind::kLease, ranks, true, unix_ms), std::move(entries));
+}
+
+Hold& Store::reserve(HoldId id, const Batch& batch, uint64_t unix_ms) {
+  if (Hold* hold = repeated(id, HoldKind::kReservation)) return *hold;
+  if (batch.sizes.size() != batch.keys.size()) {
+    throw Error(KVS_INVALID, "there are {} sizes for {} keys", batch.sizes.size(), batch.keys.size());
+  }
+  std::vector<Slot> entries = find({.spaces = {&batch.space, 1}, .keys = batch.keys, .each = true});
+  entries.insert(entries.begin(), batch.parent.empty() ? kNoSlot : find(batch.space, batch.parent));
+  // What is stored already is pinned first, so that making room for the rest cannot take it.
+  const Pins pins(objects, entries);
+  for (size_t key = 0; key < batch.keys.size(); ++key) {
+    Slot& slot = entries[key + 1];
+    if (slot != kNoSlot) continue;
+    slot = objects.reserve(batch.space, as_view(batch.keys[key]), batch.sizes[key],
+                           batch.unchained ? kNoSlot : entries[key]);
+    if (slot == kNoSlot) break;
+  }
+  // The hold comes last, so that a repeat after a crash finds all of it or none.
+  return holds.add(describe(id, HoldKind::kReservation, 1, batch.unchained, unix_ms), entries);
+}
+
+Hold& Store::create_cache(HoldId id, NamespaceId space, std::string_view name, const kvs_cache_layout& layout,
+                          uint64_t unix_ms) {
+  if (Hold* hold = repeated(id, HoldKind::kCache)) return *hold;
+  if (holds.find_cache(space, name) != nullptr) throw Error(KVS_EXISTS, "the namespace has a cache {:?} already", name);
+  HoldRecord::Description about = describe(id, HoldKind::kCache, 1, false, unix_ms);
+  about.layout = {static_cast<uint32_t>(layout.blocks), static_cast<uint16_t>(layout.layers),
+                  static_cast<uint16_t>(layout.tensors)};
+  std::array<Slot, 1> slot{};
+  const Pins pins(objects, slot);
+  if (uint64_t size = 0; !__builtin_mul_overflow(about.layout.pages(), layout.block_bytes, &size)) {
+    slot[0] = objects.reserve(space, name, size, kNoSlot);
+  }
+  if (slot[0] == kNoSlot) {
+    throw Error(KVS_NO_ROOM,
+                "no room for a cache of {} times {} bytes: the arena or the namespace's quota is too small, or too "
+                "much of it is held",
+                about.layout.pages(), layout.block_bytes);
+  }
+  return holds.add(about, {slot[0]});
+}
+
+std::vector<uint64_t> Store::commit(HoldId id, std::span<const uint64_t> checksums) {
+  Hold& hold = get(id, HoldKind::kReservation);
+  const std::span<const Slot> slots = std::span(hold.entries).subspan(1);
+  if (checksums.size() != slots.size()) {
+    throw Error(KVS_INVALID, "there are {} checksums for {} keys", checksums.size(), slots.size());
+  }
+  const auto is_new = [&](Slot slot) { return slot != kNoSlot && objects[slot].state == State::kReserved; };
+  const auto batch_size = static_cast<uint32_t>(std::ranges::count_if(slots, is_new));
+  if (const auto first = std::ranges::find_if(slots, is_new);
+      first != slots.end() && namespaces.at(objects[*first].space)->state != State::kLive) {
+    holds.release(hold);
+    throw Error(KVS_STALE, "the namespace was flushed while its objects were being written");
+  }
+
+  objects.use({});
+  std::vector<uint64_t> statuses(slots.size(), KVS_OK);
+  for (size_t key = 0; key < slots.size(); ++key) {
+    if (slots[key] == kNoSlot) statuses[key] = KVS_NO_ROOM;
+    if (!is_new(slots[key])) continue;
+    const Slot winner =
+        objects.commit(slots[key], checksums[key], hold.about.unchained != 0 ? kNoSlot : hold.entries[key],
+                       {.batch_size = batch_size, .ends_batch = key + 1 == slots.size()});
+    if (winner == slots[key]) continue;
+    fault("commit.duplicate");
+    statuses[key] = KVS_EXISTS;
+    holds.set(hold, key + 1, winner);
+  }
+  holds.release(hold);
+  return statuses;
+}
+
+void Store::unlock_keys(HoldId id, std::span<const uint64_t> indices) {
+  Hold& hold = get(id, HoldKind::kLease);
+  if (indices.size() > hold.key_count() ||
+      std::ranges::any_of(indices, [&](uint64_t key) { return key >= hold.key_count(); })) {
+    throw Error(KVS_INVALID, "the lease has only {} keys", hold.key_count());
+  }
+  for (const uint64_t key : indices) {
+    for (size_t rank = 0; rank < hold.about.ranks; ++rank) holds.set(hold, key * hold.about.ranks + rank, kNoSlot);
+  }
+}
+
+bool Store::release(HoldId id) {
+  Hold* hold = holds.find(id);
+  if (hold != nullptr) holds.release(*hold);
+  return hold != nullptr;
+}
+
+size_t Store::remove(NamespaceId space, Keys keys) {
+  size_t removed = 0;
+  for (const kvs_bytes key : keys) {
+    if (const Slot slot = find(space, as_view(key))) {
+      objects.remove(slot);
+      ++removed;
+    }
+  }
+  return removed;
+}
+
+Hold& Store::get(HoldId id, HoldKind kind) {
+  Hold* hold = holds.find(id);
+  if (hold == nullptr || hold->about.kind != kind) {
+    throw Error(KVS_NOT_FOUND, "there is no {} {}", kind_name(kind), id.id);
+  }
+  return *hold;
+}
+
+Hold* Store::repeated(HoldId id, HoldKind kind) {
+  Hold* hold = holds.find(id);
+  if (hold != nullptr && hold->about.kind != kind) throw Error(KVS_INVALID, "the id {} is in use", id.id);
+  return hold;
+}
+
+std::vector<Extent> Store::extents(std::span<const Slot> slots) const {
+  while (!slots.empty() && slots.back() == kNoSlot) slots = slots.first(slots.size() - 1);
+  std::vector<Extent> extents(slots.size());
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (slots[i] == kNoSlot) continue;
+    const ObjectRecord& object = objects[slots[i]];
+    extents[i] = {.offset = object.offset,
+                  .size = object.size,
+                  .checksum = object.checksum,
+                  .flags = object.state == State::kReserved ? Extent::kWritable : Extent::kPresent};
+  }
+  return extents;
+}
+
+size_t count_hits(std::span<const Slot> entries, size_t ranks) {
+  if (ranks == 1) return entries.size() - std::ranges::count(entries, kNoSlot);
+  size_t hits = 0;
+  for (size_t first = 0; first < entries.size(); first += ranks) {
+    if (std::ranges::count(entries.subspan(first, ranks), kNoSlot) == 0) ++hits;
+  }
+  return hits;
+}
+
+}  // namespace kvside

@@ -1,0 +1,97 @@
+// What peers may hold on this node for a while, and read: objects that they have locked, and sides of transfers.
+//
+// No kernel reports a remote death, so these leases expire. That is safe, since a reader of locked objects checks them
+// against the checksums in the lock's reply, and a reader of a side counts only what the engine has confirmed.
+#pragma once
+
+#include "sidecar/fetch/fetch.h"
+#include "sidecar/peers/auth.h"
+#include "sidecar/peers/links.h"
+#include "sidecar/peers/peer_limits.h"
+#include "sidecar/transfers/selection.h"
+
+namespace kvside {
+
+class PeerLeases {
+ public:
+  PeerLeases(Fetches& fetches, ucx::Engine& engine, Jobs& jobs, const Links& links, PeerLimits& peer_limits,
+             const FlushOrders& orders, uint64_t incarnation)
+      : fetches_(fetches),
+        store_(fetches.store),
+        engine_(engine),
+        jobs_(jobs),
+        links_(links),
+        peer_limits_(peer_limits),
+        orders_(orders),
+        own_(incarnation | kPeerOwner) {}
+
+  // `pass` is null in a cluster with no key.
+  void handle(const Request& request, const Caller& caller, const PeerAuth::Pass* pass, RequestServer& router,
+              Time now);
+  void serve(ucx::Asked ask);
+
+  // Starts the lease that the request numbers. When that ends, so do the hold and the job that have its id.
+  HoldId grant(const Request& request, bool is_push, Time now);
+  // The same for a push of objects, with a hold on those that are here already.
+  Hold& grant(const Request& request, const Query& pushed, Time now);
+  // Returns the lease that the request targets.
+  HoldId renew(const Request& request, Time now);
+  void end(HoldId id);
+
+  // The source of one of this node's pushes. Asks for layers that are not ready wait here.
+  void offer(uint64_t push, uint64_t reader, Selection source, uint64_t layers_ready);
+  void ready(uint64_t push, uint64_t layers);
+  void withdraw(uint64_t push) { end({own_, push}); }
+
+  // Ends the leases that have expired.
+  void tick(Time now);
+  [[nodiscard]] Time next_check() const { return leases_.empty() ? Time::max() : next_check_; }
+  [[nodiscard]] Verifier& verifier() const { return fetches_.verifier; }
+  [[nodiscard]] uint64_t bytes_served() const { return bytes_served_; }
+
+ private:
+  struct Export {
+    Time expiry;
+    uint64_t reader = 0;
+    bool was_read = false;
+    std::optional<Selection> side;
+    uint64_t layers_ready = KVS_LAYERS_MAX;
+    std::vector<ucx::Asked> waiting;
+  };
+
+  void lock(const Request& request, const Caller& caller, RequestServer& router, Time now);
+  Reply lock_ticket(const Request& request, Time now);
+  // Gives the reply the extents and the times to live of these objects. They last until the next call.
+  void describe(std::span<const Slot> slots, Reply& reply);
+  // It is answered once the source's objects have been checked.
+  void open(const Request& request, const Caller& caller, RequestServer& router, Time now);
+  HoldId start_open(const Request& request, Time now);
+  // Charges the objects to the lease's peer. If they do not all fit, it ends the lease and throws KVS_LIMIT.
+  void charge(HoldId lease, std::span<const Slot> slots);
+  // The same if not even one key's do. Returns how many leading keys fit.
+  size_t charge_leading(HoldId lease, std::span<const Slot> slots, size_t ranks);
+  // These two throw unless all that the read request names is inside the lease.
+  std::vector<ucx::Range> ranges_of(HoldId lease, const ReadRequest& read_request);
+  static std::vector<ucx::Range> ranges_of(const Selection& side, const ReadRequest& read_request);
+
+  Fetches& fetches_;
+  Store& store_;
+  ucx::Engine& engine_;
+  Jobs& jobs_;
+  const Links& links_;
+  PeerLimits& peer_limits_;
+  const FlushOrders& orders_;
+  uint64_t own_;
+  std::map<HoldId, Export> leases_;
+  std::vector<Extent> extents_;
+  std::vector<uint32_t> ttls_;
+  Time next_check_;
+  uint64_t bytes_served_ = 0;
+};
+
+// How long the peer that sent this wants its lease to last.
+Millis lease_life(const Request& request);
+// A lease lasts three of the peer's timeouts, and it must hear from us well within one.
+inline Millis answer_within(const Request& request) { return lease_life(request) / 6; }
+
+}  // namespace kvside

@@ -1,0 +1,93 @@
+#include "sidecar/transfers/push_handler.h"
+
+#include "sidecar/transfers/layer_transfer.h"
+
+namespace kvside {
+namespace {
+
+// The sender keeps the deadline. Here a push ends when that says so, or falls silent.
+constexpr Millis kNoTimeout{kTimeoutMsMax};
+
+}  // namespace
+
+void PushHandler::push(const Request& request, const Caller& caller, Time now) {
+  if (request.target != request.id) throw Error(KVS_INVALID, "a push has its own id as its target");
+  jobs_.check_room();
+  request.destination.empty() ? take_objects(request, now) : take_part(request, now);
+  progress(request, caller, now);
+}
+
+void PushHandler::take_objects(const Request& request, Time now) {
+  const std::vector<NamespaceId> spaces = store_.open_spaces(request);
+  const Query query{spaces, request.keys, request.each, true};
+  const std::shared_ptr<Link> link = link_back(request, now);
+  Hold& lease = peer_leases_.grant(request, query, now);
+  if (count_hits(lease.entries, spaces.size()) == request.keys.size()) return;
+  jobs_.start<Fetch>(lease, now, shared_, std::span(&link, 1), query, now, kNoTimeout);
+}
+
+void PushHandler::take_part(const Request& request, Time now) {
+  Side asked;
+  decode(request.destination, asked);
+  check_side(asked, "the destination");
+  const auto open = receives.find({std::string(asked.space), std::string(asked.receive)});
+  if (open == receives.end()) {
+    throw Error(KVS_NOT_FOUND, "no receive {:?} is open in the namespace {:?}", asked.receive, asked.space);
+  }
+  if (!request.namespaces.empty() &&
+      FlushOrders::issued_ms(request.orders, 0) < shared_.orders.issued_ms(as_view(request.namespaces.front()))) {
+    throw Error(KVS_STALE, "the objects are from before a cluster flush of their namespace");
+  }
+  // A push that does not fit is refused here, where it costs the receive nothing.
+  Receive& receive = *open->second;
+  Selection part = receive.admit(std::move(asked));
+  Shape shape{request.layers, request.tensors, request.sizes};
+  (void)part.check(match(shape, part.shape()));
+
+  std::shared_ptr<Link> link = link_back(request, now);
+  Hold& hold = add_task(store_.holds, jobs_, peer_leases_.grant(request, true, now));
+  const auto pull = [&](Selection into) -> Task& {
+    return jobs_.start<Pull>(hold, now, shared_, std::move(link),
+                             Pull::Offer{{request.session, request.id}, std::move(shape), request.streamed},
+                             std::move(into), now + kNoTimeout);
+  };
+  receive.take(std::move(part), pull, now);
+}
+
+Address PushHandler::address_of(const Request& request) const {
+  Address address = peer_address(request.address);
+  if (address.host == "0.0.0.0" || address.host == "::") address.host = router_.caller_host();
+  return address;
+}
+
+std::shared_ptr<Link> PushHandler::link_back(const Request& request, Time now) {
+  if (std::shared_ptr<Link> link = links_.find(request.session)) return link;
+  const Address address = address_of(request);
+  std::shared_ptr<Link> link = links_.open(address, now);
+  // As when two nodes listen on loopback, or the sender has restarted and the link has not noticed yet.
+  if (link->state() == Link::State::kUp || link->state() == Link::State::kSelf) {
+    throw Error(KVS_PEER_FAILED, "another sidecar answers at {}", address.text());
+  }
+  return link;
+}
+
+void PushHandler::progress(const Request& request, const Caller& caller, Time now) {
+  const HoldId id = peer_leases_.renew(request, now);
+  jobs_.await(id, 0, answer_within(request),
+              [this, caller, id, wait = shared_.peer_limits.wait(request.session)] { answer(caller, id); });
+}
+
+void PushHandler::answer(const Caller& caller, HoldId id) {
+  const Hold* hold = store_.holds.find(id);
+  if (hold == nullptr) return router_.send(caller, {.status = KVS_NOT_FOUND, .error = "the push has expired"});
+  if (jobs_.running(id) != nullptr) return router_.send(caller, {.status = KVS_RUNNING});
+  if (hold->outcome) return router_.send(caller, {.shortfall = hold->outcome->status, .cause = hold->outcome->cause});
+  std::string found;
+  const size_t ranks = hold->about.ranks;
+  for (size_t key = 0; key < hold->key_count(); ++key) {
+    found.push_back(static_cast<char>(count_hits(std::span(hold->entries).subspan(key * ranks, ranks), ranks)));
+  }
+  router_.send(caller, {.found = found, .shortfall = hold->shortfall});
+}
+
+}  // namespace kvside

@@ -1,0 +1,227 @@
+// Peers that freeze, die, restart and stop answering, at chosen points of a pull.
+#include <future>
+#include <nlohmann/json.hpp>
+
+#include "support/harness.h"
+#include "ucx/wire.h"
+
+namespace kvside::test {
+namespace {
+
+// One fragment each, so a fault after n fragments comes after n objects.
+constexpr size_t kBlock = ucx::kFragmentBytes;
+
+class PeerFaultTest : public testing::Test {
+ protected:
+  PeerFaultTest() {
+    there_.store(keys_, kBlock);
+    there_.store({"first"}, kKiB);
+    EXPECT_TRUE(here_.read("first"));
+    // If a test killed the near side before its unlock had left, that lease would last a minute.
+    EXPECT_TRUE(settles(far_));
+  }
+
+  // For the tests that wait for the near side to give up on a peer. They must bear with it giving up too soon.
+  void become_impatient() {
+    near_.flags.back() = "0.3";
+    near_.restart();
+    there_.store({"second"}, kKiB);
+    ASSERT_TRUE(pulls({"second"}, kKiB));
+  }
+  bool pulls(const Words& keys, size_t size) {
+    return eventually([&] { return holds_patterns(here_.lock(keys), keys, size); });
+  }
+  std::string link_state() { return report(near_, "peers").at("peers").at(0).at("state"); }
+
+  const Words keys_ = numbered("k", 8);
+  Port near_port_, far_port_;
+  Faults near_faults_, far_faults_;
+  Sidecar far_{patient_peer_flags("8MiB", far_port_, {}), Sidecar::Start::kNow, far_faults_.command()};
+  Sidecar near_{patient_peer_flags("16MiB", near_port_, {&far_port_}), Sidecar::Start::kNow, near_faults_.command()};
+  Client here_{near_.dir()}, there_{far_.dir()};
+};
+
+TEST_F(PeerFaultTest, ASourceKilledAfterThreeBlocksLeavesThreeWholeOnes) {
+  far_faults_.arm("serve.fragment", Fault::kFail, 3, 5);
+  {
+    const Lease lease = here_.lock(keys_);
+    kvs_lock_result result{.struct_size = sizeof result};
+    ASSERT_EQ(kvs_result(here_.get(), lease.id(), 3, 20000, &result), KVS_RUNNING);
+    far_.stop(SIGKILL);
+    EXPECT_TRUE(holds_patterns(lease, numbered("k", 3), kBlock));
+    EXPECT_EQ(lease.result().shortfall, KVS_PEER_FAILED);
+  }
+  EXPECT_EQ(here_.lookup(keys_, KVS_QUERY_EACH), 3);
+  EXPECT_TRUE(settles(near_));
+}
+
+TEST_F(PeerFaultTest, ATransferThatResumesAfterItsTimeoutChangesNoObject) {
+  far_faults_.arm("serve.fragment", Fault::kFreeze, 2);
+  {
+    const Lease lease = here_.lock(keys_, 0, 500);
+    ASSERT_TRUE(far_faults_.await("serve.fragment"));
+    EXPECT_LE(lease.hits(), 2);
+    EXPECT_EQ(lease.result().shortfall, KVS_TIMEOUT);
+  }
+  ASSERT_TRUE(settles(near_));
+  check(kvs_flush(here_.get(), here_.space(), nullptr));
+  const Words fresh = numbered("fresh", 32);
+  here_.store(fresh, kBlock);
+  const Lease all = here_.lock(fresh);
+
+  far_.process().thaw();
+  EXPECT_TRUE(settles(far_));
+  EXPECT_TRUE(holds_patterns(all, fresh, kBlock));
+  const std::array<size_t, 1> last{31};
+  check(kvs_unlock_keys(here_.get(), all.id(), last.data(), 1));
+  ASSERT_TRUE(pulls({"k7"}, kBlock));  // On the same connection, so behind all that was late.
+  for (size_t i = 0; i < 31; ++i) EXPECT_TRUE(all.bytes(i) == pattern(fresh[i], kBlock)) << i;
+}
+
+TEST_F(PeerFaultTest, ALostFragmentNeverShiftsTheRest) {
+  near_faults_.arm("read.fragment", Fault::kFail, 2);
+  {
+    const Lease lease = here_.lock(keys_);
+    EXPECT_TRUE(holds_patterns(lease, numbered("k", 2), kBlock));
+    EXPECT_NE(lease.result().shortfall, KVS_OK);
+  }
+  EXPECT_TRUE(pulls(keys_, kBlock));
+  EXPECT_TRUE(settles(near_));
+}
+
+TEST_F(PeerFaultTest, AFlushEndsAPullInFlightAndSparesWhatIsHeld) {
+  far_faults_.arm("serve.fragment", Fault::kFreeze);
+  const Lease held = here_.lock({"first"});
+  const rig::Reservation half = here_.reserve({"half"}, kKiB);
+  {
+    const Lease pulling = here_.lock(keys_);
+    ASSERT_TRUE(far_faults_.await("serve.fragment"));
+    check(kvs_flush(here_.get(), here_.space(), nullptr));
+    far_.process().thaw();
+    EXPECT_EQ(pulling.hits(), 0);
+    EXPECT_EQ(pulling.result().shortfall, KVS_STALE);
+  }
+  EXPECT_EQ(kvs_commit(here_.get(), half.id, nullptr), KVS_STALE);
+  EXPECT_EQ(here_.lookup({"first", "half", "k0", "k7"}, KVS_QUERY_EACH), 0);
+  EXPECT_EQ(here_.stat("objects"), 0);
+  EXPECT_TRUE(holds_patterns(held, {"first"}, kKiB));
+}
+
+TEST_F(PeerFaultTest, AnUnlockDuringAPullLeavesNothingOnEitherSide) {
+  far_faults_.arm("serve.fragment", Fault::kFreeze, 1);
+  Lease lease = here_.lock(keys_);
+  ASSERT_TRUE(far_faults_.await("serve.fragment"));
+  check(lease.unlock());
+  EXPECT_TRUE(settles(near_));
+  far_.process().thaw();
+  EXPECT_TRUE(settles(far_));
+  EXPECT_TRUE(holds_patterns(here_.lock(keys_), keys_, kBlock));
+}
+
+TEST_F(PeerFaultTest, ALockThatWaitedOnACancelledPullDoesItsOwn) {
+  far_faults_.arm("serve.fragment", Fault::kFail, 0, 8);
+  Lease first = here_.lock(keys_);
+  ASSERT_TRUE(eventually([&] { return far_faults_.fired("serve.fragment") == 8; }));
+  const Lease second = here_.lock(keys_);
+  ASSERT_TRUE(eventually([&] { return there_.stat("leases") == 2; }));
+  check(first.unlock());
+  EXPECT_TRUE(holds_patterns(second, keys_, kBlock));
+}
+
+TEST_F(PeerFaultTest, APeerRestartedWithOtherContentsGivesThoseOrAMiss) {
+  far_.restart({"--wipe"});
+  const Client after(far_.dir());
+  const std::string other = pattern("other", kBlock);
+  check(after.put({"k5", "k0"}, {pattern("k5", kBlock), other}));
+  EXPECT_TRUE(eventually([&] {
+    const std::optional<std::string> bytes = here_.read("k0");
+    EXPECT_TRUE(!bytes || bytes == other);
+    return bytes.has_value();
+  }));
+  EXPECT_EQ(here_.read("k1"), std::nullopt);
+  EXPECT_EQ(report(near_, "peers").at("peers").at(0).at("incarnation"), report(far_, "stats").at("incarnation"));
+}
+
+TEST_F(PeerFaultTest, APeerThatReportsAHitAndFallsSilentIsSkippedUntilItRecovers) {
+  become_impatient();
+  here_.store({"k0"}, kBlock);
+  far_faults_.arm("serve.asked", Fault::kFreeze);
+  ASSERT_TRUE(eventually([&] {
+    const Lease lease = here_.lock(keys_);
+    EXPECT_TRUE(holds_patterns(lease, {"k0"}, kBlock));
+    EXPECT_NE(lease.result().shortfall, KVS_OK);
+    return far_faults_.fired("serve.asked") != 0;
+  }));
+  ASSERT_EQ(link_state(), "silent");
+  {
+    const Lease skipping = here_.lock(keys_);
+    kvs_lock_result result{.struct_size = sizeof result};
+    EXPECT_EQ(kvs_result(here_.get(), skipping.id(), KVS_ALL, 0, &result), KVS_OK);
+    EXPECT_EQ(result.hits, 1);
+    EXPECT_EQ(result.shortfall, KVS_PEER_FAILED);
+  }
+  far_.process().thaw();
+  EXPECT_TRUE(eventually([&] { return link_state() == "up"; }));
+  EXPECT_TRUE(pulls(keys_, kBlock));
+  EXPECT_TRUE(settles(near_));
+  EXPECT_TRUE(settles(far_));
+}
+
+TEST_F(PeerFaultTest, LocalRequestsAreServedWhileALockWaitsOnAFrozenPeer) {
+  far_.process().freeze();
+  const Lease waiting = here_.lock(keys_);
+  here_.store({"local"}, kKiB);
+  EXPECT_TRUE(here_.read("local"));
+  kvs_lock_result result{.struct_size = sizeof result};
+  EXPECT_EQ(kvs_result(here_.get(), waiting.id(), KVS_ALL, 0, &result), KVS_RUNNING);
+  far_.process().thaw();
+  EXPECT_TRUE(holds_patterns(waiting, keys_, kBlock));
+}
+
+TEST_F(PeerFaultTest, TheLeaseOfADeadReaderExpires) {
+  become_impatient();
+  near_faults_.arm("pull.reserved", Fault::kFreeze);
+  auto locking = std::async(std::launch::async, [&] { return here_.lock(keys_); });
+  ASSERT_TRUE(near_faults_.await("pull.reserved"));
+  EXPECT_TRUE(settles(far_));
+
+  // The reader was only paused, and comes back to a lease that is gone and to space that holds other bytes.
+  churn(far_, kBlock);
+  near_.process().thaw();
+  const Lease lease = locking.get();
+  EXPECT_EQ(lease.hits(), 0);
+  EXPECT_NE(lease.result().shortfall, KVS_OK);
+}
+
+TEST_F(PeerFaultTest, ARestartDuringAPullKeepsTheLeaseAndEndsItsTask) {
+  far_faults_.arm("serve.fragment", Fault::kFail, 3, 5);
+  {
+    const Lease lease = here_.lock(keys_);
+    kvs_lock_result result{.struct_size = sizeof result};
+    ASSERT_EQ(kvs_result(here_.get(), lease.id(), 3, 20000, &result), KVS_RUNNING);
+    near_.stop(SIGKILL);
+    EXPECT_EQ(lease.result().shortfall, KVS_STALE);
+    near_.start();
+    churn(near_, kBlock);
+    EXPECT_TRUE(holds_patterns(lease, numbered("k", 3), kBlock));
+  }
+  EXPECT_TRUE(settles(near_));
+}
+
+TEST_F(PeerFaultTest, APeerCannotChangeTheCacheAndMustShareAVersion) {
+  Wire peer("tcp://" + far_port_.address());
+  for (const std::string_view verb : {"reserve", "commit", "remove", "flush", "report"}) {
+    const Reply reply = peer.ask({.verb = verb, .id = 1, .session = 7, .namespaces = {as_bytes("default")}});
+    EXPECT_EQ(reply.status, KVS_INVALID) << verb;
+  }
+  EXPECT_EQ(there_.lookup(keys_), 8);
+
+  const Reply refusal = peer.ask({.verb = "hello", .version = 9, .oldest_version = 8});
+  EXPECT_EQ(refusal.status, KVS_VERSION_MISMATCH);
+  EXPECT_TRUE(contains(std::string(refusal.error), "8"));
+  EXPECT_TRUE(contains(std::string(refusal.error), "1"));
+  EXPECT_EQ(peer.ask({.verb = "hello", .version = 9, .oldest_version = 1}).version, kProtocolVersion);
+}
+
+}  // namespace
+}  // namespace kvside::test

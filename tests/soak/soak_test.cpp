@@ -1,0 +1,34 @@
+// A short run of tools/soak, and the proof that it can fail.
+#include "support/harness.h"
+
+namespace kvside::test {
+namespace {
+
+TEST(SoakTest, AShortRunFindsNothingWrong) {
+  const Outcome soak =
+      run({program("kvside-soak"), "--sidecar-kills=8", "--client-kills=80", "--tickets=0", "--seconds=200"});
+  EXPECT_EQ(soak.status, 0) << soak.out << soak.err;
+  EXPECT_TRUE(contains(soak.out, "(room to spare)"));
+}
+
+TEST(SoakTest, AShortRunSurvivesADamagedDisk) {
+  const Outcome soak =
+      run({program("kvside-soak"), "--disk", "--sidecar-kills=8", "--client-kills=80", "--tickets=0", "--seconds=200"});
+  EXPECT_EQ(soak.status, 0) << soak.out << soak.err;
+}
+
+TEST(SoakTest, AShortRunLosesNoTicket) {
+  const Outcome soak =
+      run({program("kvside-soak"), "--sidecar-kills=0", "--client-kills=0", "--tickets=3000", "--seconds=200"});
+  EXPECT_EQ(soak.status, 0) << soak.out << soak.err;
+  EXPECT_TRUE(contains(soak.out, "tickets: 3000\n"));
+}
+
+TEST(SoakTest, ReportsWrongBytesWithoutLeaseProtection) {
+  const Outcome soak = run({program("kvside-soak"), "--unprotected", "--seconds=200"});
+  EXPECT_EQ(soak.status, 1);
+  EXPECT_TRUE(contains(soak.out, "FAILED: there were wrong bytes"));
+}
+
+}  // namespace
+}  // namespace kvside::test
