@@ -1,6 +1,7 @@
 // What was removed stays so: against readers, nodes that missed it, crashes, and disks that were away.
 #include <kvside_sharing.h>
 
+#include <deque>
 #include <fstream>
 #include <thread>
 
