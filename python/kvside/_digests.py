@@ -116,6 +116,18 @@ def weight_files(
     return []
 
 
+def loaded_files(source: str, revision: str | None, cache_dir: str | None) -> list[Path]:
+    """As `weight_files`, but empty if the files may have changed since this process read them."""
+    import psutil  # vLLM and SGLang depend on it.
+
+    files = weight_files(source, revision, cache_dir)
+    if not files or not Path(source).exists():
+        return files  # A revision on the hub never changes.
+    links = [each for each in (*files, *files[0].absolute().parents) if each.is_symlink()]
+    stats = [*(each.stat() for each in (*files, files[0].parent)), *(each.lstat() for each in links)]
+    return files if max(each.st_ctime for each in stats) < psutil.Process().create_time() else []
+
+
 def digest_files(files: Sequence[Path]) -> str:
     """Covers the contents of the files and their order, and neither their names nor their folder."""
     with ThreadPoolExecutor(HASH_THREADS) as pool:

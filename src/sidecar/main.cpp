@@ -116,14 +116,14 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Cache
     if (std::exchange(stop.wants_reload, false) && peers) peers->reload_keys(Clock::now());
     return false;
   });
-  if (http) http->phase = Http::Phase::kServing;
-  log(Level::kInfo, "ready in {:?}: {} objects, {} of {} used", directory.paths().dir.native(),
-      store.objects.totals().objects, format_size(store.objects.totals().bytes_used), format_size(config.size));
-
   const Paths& paths = directory.paths();
   std::vector needed{paths.arena, paths.records, paths.lock, paths.index, paths.socket, paths.events};
   if (folder != nullptr) needed.push_back(folder->path());
   FileWatch watch(reactor, needed);
+  if (http) http->phase = Http::Phase::kServing;
+  log(Level::kInfo, "ready in {:?}: {} objects, {} of {} used", paths.dir.native(), store.objects.totals().objects,
+      format_size(store.objects.totals().bytes_used), format_size(config.size));
+
   Supervisor supervisor;
   std::vector<std::filesystem::path> lost;
   for (Time now = Clock::now(); !stopping && (lost = watch.lost(now)).empty(); now = Clock::now()) {

@@ -8,6 +8,7 @@ import socket
 import urllib.error
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 
 import sglang_on_cpu  # noqa: F401
 import torch
@@ -15,6 +16,7 @@ from conftest import wait_until
 from recipes import command
 from safetensors.torch import load_file
 from sglang.srt.entrypoints.http_server import launch_server
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.utils import numa_utils
@@ -34,6 +36,18 @@ def receive_from_ipc(updater, request):
     return True, ""
 
 
+def after_a_trainer(flush):
+    """It stands in for a process that shares the weights' memory, and writes what is in MODEL.next before a flush."""
+
+    def wrapped(scheduler, *arguments, **keywords):
+        if (file := Path(scheduler.model_config.model_path).with_suffix(".next")).exists():
+            scheduler.tp_worker.model_runner.model.load_weights(load_file(file).items())
+            file.unlink()
+        return flush(scheduler, *arguments, **keywords)
+
+    return wrapped
+
+
 def unpinned(make):
     return lambda *arguments, pin_memory=False, **keywords: make(*arguments, **keywords)
 
@@ -46,6 +60,7 @@ def serve(words):
     for name in "tensor", "empty", "zeros", "ones", "arange", "full":
         setattr(torch, name, unpinned(getattr(torch, name)))
     WeightUpdater.update_weights_from_ipc = receive_from_ipc
+    Scheduler.flush_cache = after_a_trainer(Scheduler.flush_cache)
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
     launch_server(prepare_server_args(words))

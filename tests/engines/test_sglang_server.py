@@ -16,7 +16,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 import transformers
-from conftest import objects
+from conftest import objects, wait_until
 from safetensors.torch import save_file
 from sglang_server import Server, storage_config
 
@@ -284,3 +284,22 @@ def test_weights_outside_the_tensors_go_by_their_files_until_an_update(sidecar, 
         pass
     with Server(sidecar, weights[0].folder, hiding, "--load-format=dummy", model_id="random") as server:
         assert server.generate(prompt)[1] == 0
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_write_in_place_shows_at_the_flush(sidecar, weights, is_hidden):
+    prompt, folder = new_prompt(), weights[0].folder
+    with Server(sidecar, folder, *[f"--kt-weight-path={folder}"] * is_hidden) as server:
+        assert [hit(server, weights[0], prompt) for _ in range(2)] == [0, HIT]
+        shutil.copy(weights[1].folder / "model.safetensors", folder.with_suffix(".next"))
+        server.flush()
+        assert [hit(server, weights[1], prompt) for _ in range(2)] == [0, 0 if is_hidden else HIT]
+
+
+def test_hidden_weights_in_files_that_are_newer_than_the_engine_need_a_name(sidecar, weights, tmp_path):
+    folder = shutil.copytree(weights[0].folder, tmp_path / "model")
+    server = Server(sidecar, folder, f"--kt-weight-path={folder}")
+    with pytest.raises(ChildProcessError), ThreadPoolExecutor(1) as pool:
+        pool.submit(wait_until, lambda: (folder / "model.safetensors").touch() or not server.process.is_alive())
+        with server:
+            pass

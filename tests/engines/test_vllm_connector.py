@@ -15,7 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.platforms import current_platform
 from vllm.v1.request import Request
-from vllm_engine import Router, flip_a_bit_of_each_block, namespaces, objects, readme_flag, replace_with_junk
+from vllm_engine import connector, Router, flip_a_bit_of_each_block, namespaces, objects, readme_flag, replace_with_junk
 from vllm_fixtures import PROMPT, WHOLE, assert_nothing_is_held, prompt
 from vllm_oracle import BLOCK
 
@@ -252,10 +252,13 @@ def test_a_load_that_fails_on_one_rank_stores_nothing_wrong(start, sidecar, ahea
         engine.ask(longer)
 
 
-def test_a_failed_load_is_recomputed_with_no_policy_given(start, sidecar):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_failed_load_is_recomputed_with_no_policy_given(start, sidecar, is_nested):
     assert "kv_load_failure_policy" not in readme_flag()
-    engine = start()
-    tokens = engine.ask(PROMPT).tokens
+    inner = {"connectors": [connector(sidecar)]}
+    outer = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": inner}
+    tokens = start().ask(PROMPT).tokens
+    engine = start(kv_transfer_config=outer if is_nested else None)
     replace_with_junk(sidecar, "/0of1")
     assert engine.ask(PROMPT).tokens == tokens
     assert engine.counter("kvside_failed_loads") == 1

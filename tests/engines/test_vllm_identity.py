@@ -4,6 +4,8 @@ import dataclasses
 import json
 import re
 import shutil
+import sys
+import types
 import typing
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pytest
 import transformers
 from conftest import wait_until
 from vllm import EngineArgs, envs
-from vllm.config import LoRAConfig, VllmConfig
+from vllm.config import LoRAConfig, ModelConfig, VllmConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm_engine import namespaces
 from vllm_fixtures import PROMPT, WHOLE
@@ -125,6 +127,36 @@ def test_an_operator_can_see_what_keeps_two_engines_apart(start, sidecar, monkey
     assert "hunter2" not in str([first, second]) and " at 0x" not in str(first)
 
 
+def facts_for(folder, **options):
+    return settings_facts(EngineArgs(str(folder), skip_tokenizer_init=True, **options).create_engine_config())
+
+
+def test_the_scale_of_llama_4_counts_wherever_it_comes_from(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm.triton_utils.HAS_TRITON", True)
+    transformers.Llama4Config(architectures=["Llama4ForConditionalGeneration"]).save_pretrained(tmp_path)
+    short, long = (facts_for(tmp_path, max_model_len=each) for each in (32768, 65536))
+    assert list(identity.differences(short, long)) == ["attn_temperature_tuning"]
+    tuned = facts_for(tmp_path, max_model_len=32768, override_generation_config={"attn_temperature_tuning": True})
+    assert identity.differences(tuned, long) == {}
+
+
+def test_the_code_that_comes_with_a_checkpoint_counts(model, monkeypatch):
+    monkeypatch.setattr("vllm.triton_utils.HAS_TRITON", True)
+    monkeypatch.setattr(ModelConfig, "using_transformers_backend", lambda _: True)
+
+    def facts(folder, code):
+        module = types.ModuleType(f"transformers_modules.{folder}.modeling")
+        module.__file__ = str(model / f"{folder}.py")
+        Path(module.__file__).write_text(code)
+        with monkeypatch.context() as patches:
+            patches.setitem(sys.modules, module.__name__, module)
+            return facts_for(model)
+
+    first = facts("first", "scale = 1")
+    assert identity.differences(first, facts("copy", "scale = 1")) == {}
+    assert list(identity.differences(first, facts("other", "scale = 2"))) == ["code.remote"]
+
+
 def llama(**more):
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2, "dtype": "bfloat16"}
     return transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"], **more)
@@ -152,10 +184,7 @@ def test_the_facts_of_other_kinds_of_model_hold_no_path(tmp_path, monkeypatch, k
     def facts(folder, tokens):
         KINDS[kind]().save_pretrained(folder)
         drafts = {"method": kind, "model": str(folder), "num_speculative_tokens": tokens} if kind == "eagle" else None
-        options = EngineArgs(
-            str(folder), skip_tokenizer_init=True, speculative_config=drafts, max_model_len=128 * tokens
-        )
-        return settings_facts(options.create_engine_config())
+        return facts_for(folder, speculative_config=drafts, max_model_len=128 * tokens)
 
     first, second = facts(tmp_path / "first", 1), facts(tmp_path / "second", 2)
     assert identity.differences(first, second) == {}

@@ -243,6 +243,19 @@ def test_hidden_weights_go_by_their_files_until_an_update(start, hidden, trained
     assert [engine.ask(PROMPT).cached for _ in range(2)] == [0, WHOLE]
 
 
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_write_by_another_process_ends_the_sharing_of_hidden_weights(start, hidden, monkeypatch, resets):
+    packed = Worker.get_model(None)
+    monkeypatch.setattr(Worker, "get_model", lambda worker: torch.nn.Sequential(packed, worker.model))
+    engine = start()
+    engine.ask(PROMPT)
+    assert engine.llm.reset_prefix_cache() and engine.ask(PROMPT).cached == WHOLE
+    workers(engine)[0].model.weight.numpy()[1 if resets else slice(None)] += 1
+    assert not resets or engine.llm.reset_prefix_cache()
+    assert [engine.ask(each).cached for each in (PROMPT, OTHER)] == [0, 0]
+    assert start().ask(OTHER).cached == 0
+
+
 def test_hidden_weights_in_files_that_are_newer_than_the_engine_need_a_name(start, hidden):
     hidden.began = 0
     assert [start().ask(PROMPT).cached for _ in range(2)] == [0, 0]
@@ -312,6 +325,14 @@ def test_an_adapter_that_is_written_in_memory_goes_uncached_until_it_is_read_aga
     assert [engine.ask(each, adapter=tuned).cached for each in (PROMPT, OTHER, OTHER)] == [0, 0, 0]
     engine.engine.add_lora(adapter("first", load_inplace=True))
     assert [engine.ask(each, adapter=tuned).cached for each in (PROMPT, OTHER)] == [WHOLE, 0]
+
+
+def test_a_deep_sleep_takes_the_name_of_an_adapter_along_with_its_tensors(start, model, adapter):
+    engine, tuned = start(enable_lora=True), adapter("first")
+    engine.ask(PROMPT, adapter=tuned)
+    engine.llm.sleep(2), engine.llm.wake_up(), UPDATES["callable"](engine, model)
+    assert [engine.ask(each, adapter=tuned).cached for each in (PROMPT, OTHER)] == [0, 0]
+    assert [start(enable_lora=True).ask(each, adapter=tuned).cached for each in (PROMPT, OTHER)] == [WHOLE, 0]
 
 
 def test_a_tripwire_moves_no_memory_and_lets_readers_pass():

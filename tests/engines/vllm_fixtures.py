@@ -36,7 +36,7 @@ def start(model, sidecar, monkeypatch):
             options.pop("model", model),
             distributed_executor_backend=Oracle,
             additional_config={"layers": list(layers), "layout": layout, "ahead": ahead, "lookahead": lookahead},
-            kv_transfer_config=connector(at, **(extra or {})),
+            kv_transfer_config=options.pop("kv_transfer_config", None) or connector(at, **(extra or {})),
             skip_tokenizer_init=True,
             **options,
         )

@@ -127,6 +127,7 @@ class Worker:
     def sleep(self, level):
         if level == 2:
             self.model.weight.data.zero_()
+            self.model_runner.lora_manager.slot.zero_()
 
     def add_lora(self, request):
         self.model_runner.lora_manager.add_adapter(request)

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -94,6 +95,19 @@ def test_an_adapter_that_is_disabled_rescaled_or_switched_misses(client, switch,
     filled(client, model)
     layer.update(as_in_peft)
     assert prompts.restore(PROMPT).get_seq_length() == 64
+
+
+def test_an_adapter_that_one_call_picks_keeps_its_cache_out(client):
+    def pick(*_, adapter_names):
+        pass
+
+    model = make()
+    layer = model.model.layers[1].self_attn.k_proj
+    layer.disable_adapters = False
+    prompts = PromptCache(client, model, chunk_tokens=16)
+    with layer.register_forward_pre_hook(partial(pick, adapter_names=["other"])):  # As PEFT does.
+        past = model(PROMPT).past_key_values
+    assert [prompts.save(PROMPT, each) for each in (past, model(PROMPT).past_key_values)] == [0, 80]
 
 
 def step_an_optimizer(model, seed):
@@ -189,6 +203,8 @@ def test_dropout_keeps_a_cache_out_and_other_inputs_need_a_salt(client):
     }.items():
         past = model.eval()(**inputs).past_key_values
         assert [prompts.save(PROMPT, past), prompts.save(PROMPT, past, salt=salt)] == [0, 80]
+        restored = prompts.restore(PROMPT, salt=salt)
+        assert restored.get_seq_length() == 64 and prompts.save(PROMPT, restored) == 0
 
 
 def test_a_hit_ends_before_a_token_that_generate_takes_for_padding(client):

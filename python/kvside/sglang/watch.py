@@ -72,8 +72,8 @@ def namer(model_id: str | None) -> Callable[[Use], Identity | None]:
 def _require_names(files: Facts, model_id: str | None, why_hidden: str) -> None:
     if not all(files.values()) and not model_id:
         raise InvalidError(
-            f"kvside cannot tell which weights this engine has: {why_hidden}, and it cannot read the files that they "
-            'came from. Name them with "model_id" in "kvside": {}'
+            f"kvside cannot tell which weights this engine has: {why_hidden}, and the files that they came from are not "
+            'to be read, or are newer than the engine. Name them with "model_id" in "kvside": {}'
         )
 
 
@@ -96,12 +96,13 @@ class Watch:
         self.why_hidden = weights.why_hidden(scheduler)
         self.files = weights.side_file_facts()
         if self.why_hidden:  # A running engine may have taken an update, of which its files say nothing.
-            self.files |= {"files.model": ""} if is_running else weights.checkpoint_facts()
+            self.files |= {"files.model": ""} if is_running else weights.checkpoint_facts(scheduler)
         self._fixed = self.files | weights.adapter_facts(scheduler)
         for role, runner in weights.runners(scheduler).items():
             self._fixed |= code_facts(runner.model, f"{role}.code")
         self._settings_and_title()  # Refuses a setting that cannot be spelled.
         self._ranks = None if self.why_hidden else Ranks()
+        self._visible = weights.visible_digest(scheduler) if self.why_hidden else None
         self._is_lost = False  # Hidden weights have changed, so they never have a name again.
 
         self._turn = "start"  # A chain of the kinds of request so far, which is the same on every rank.
@@ -158,9 +159,12 @@ class Watch:
         # A probe repeats a request for the later stages of a pipeline only, whose turns must stay those of the first.
         elif kind not in HARMLESS_REQUESTS and not getattr(request, "pp_probe", False):
             if self.why_hidden and kind not in CALL_FOR_A_CHECK and not self._is_lost:
-                self._is_lost = True
-                log.error("kvside: %s may change the weights, but %s: no cache until a restart", kind, self.why_hidden)
+                self._lose(f"{kind} may change the weights")
             self._end_turn(kind)
+
+    def _lose(self, cause: str) -> None:
+        self._is_lost = True
+        log.error("kvside: %s, but %s: no cache until a restart", cause, self.why_hidden)
 
     def _on_batch(self, *_: object, **__: object) -> None:
         self._read()
@@ -201,6 +205,9 @@ class Watch:
             if self._ranks:
                 own = replace(name, facts=self._fixed | {"weights": weights.live_digest(self._scheduler)})
                 self._ranks.tell(self._turn, own.digest)
+            elif weights.visible_digest(self._scheduler) != self._visible:
+                self._lose("the weights have changed")
+                return True
         except (InvalidError, RuntimeError):  # Such as a GPU with no memory to spare.
             log.exception("kvside: cannot name the weights, so this engine shares nothing until /flush_cache")
             return True

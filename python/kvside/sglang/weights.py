@@ -1,10 +1,13 @@
 """Names an engine's weights by their contents: its tensors, or else the files that it started from."""
 
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._digests import loaded_files
 from ..identity import Facts, digest_files, digest_tensors, facts_of, weight_files
 from .settings import arguments
 
@@ -13,6 +16,7 @@ _HIDING = """
     kt_weight_path enable_paged_experts ple_offload_embedding engram_config enable_hi_engram enable_eplb
     elastic_ep_backend
 """.split()
+_MOVING = re.compile(r"expert|engram|\bple\b|\bple_")
 # What these name is no tensor of the model.
 _SIDE_FILES = "quantization_param_path", "uno_lora_path", "kt_weight_path"
 
@@ -45,13 +49,20 @@ def why_hidden(scheduler: Any) -> str | None:
 
 def live_digest(scheduler: Any) -> str:
     """Of this rank's part of the weights."""
+    return digest_tensors(_tensors(scheduler))
 
-    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        for role, runner in runners(scheduler).items():
-            state = runner.model.state_dict(prefix=f"{role}.")
-            yield from ((name, each) for name, each in state.items() if isinstance(each, torch.Tensor))
 
-    return digest_tensors(tensors())
+def visible_digest(scheduler: Any) -> str:
+    """Of the tensors that SGLang leaves in place although it hides others. They show a trainer's writes."""
+    return digest_tensors(
+        (name, each) for name, each in _tensors(scheduler) if not each.is_meta and not _MOVING.search(name)
+    )
+
+
+def _tensors(scheduler: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for role, runner in runners(scheduler).items():
+        state = runner.model.state_dict(prefix=f"{role}.")
+        yield from ((name, each) for name, each in state.items() if isinstance(each, torch.Tensor))
 
 
 def adapter_facts(scheduler: Any) -> Facts:
@@ -77,24 +88,24 @@ def adapter_facts(scheduler: Any) -> Facts:
 def side_file_facts() -> Facts:
     """A fact is empty where the files are not to be seen."""
     given = arguments()
-    return {f"files.{name}": _files_digest(given[name]) for name in _SIDE_FILES if given.get(name)}
+    return {f"files.{name}": _digest(weight_files(given[name])) for name in _SIDE_FILES if given.get(name)}
 
 
-def checkpoint_facts() -> Facts:
-    """Of the files that the engine has loaded. A fact is empty where they are not to be seen."""
+def checkpoint_facts(scheduler: Any = None) -> Facts:
+    """Of the files that the engine has loaded. A fact is empty where they are not to be seen, or have changed since."""
     given = arguments()
     if given["load_format"] not in ("auto", "safetensors", "gguf") or given["model_loader_extra_config"] not in (
         "{}",
         {},
     ):
         return {"files.model": ""}
-    sources = {"model": (given["model_path"], given["revision"])}
+    commit = scheduler and getattr(scheduler.model_config.hf_config, "_commit_hash", None)
+    sources = {"model": (given["model_path"], commit or given["revision"])}
     if given["speculative_draft_model_path"]:
         sources["draft"] = given["speculative_draft_model_path"], given["speculative_draft_model_revision"]
-    return {f"files.{role}": _files_digest(*source, given["download_dir"]) for role, source in sources.items()}
+    find = loaded_files if scheduler else weight_files
+    return {f"files.{role}": _digest(find(*source, given["download_dir"])) for role, source in sources.items()}
 
 
-def _files_digest(source: str, revision: str | None = None, cache_dir: str | None = None) -> str:
-    """Empty if there are no files."""
-    files = weight_files(source, revision, cache_dir)
+def _digest(files: list[Path]) -> str:
     return digest_files(files) if files else ""

@@ -100,11 +100,16 @@ def switches(model: Any) -> list[object]:
     active = model.active_adapters if getattr(model, "peft_config", None) else []
     names = "disable_adapters", "active_adapters", "merged_adapters", "scaling"
     layers = [
-        [name, *(getattr(layer, each, None) for each in names)]
+        [name, *(getattr(layer, each, None) for each in names), _per_call(layer)]
         for name, layer in model.named_modules()
         if isinstance(getattr(layer, "disable_adapters", None), bool)  # A whole model has a method of that name.
     ]
     return [active() if callable(active) else active, layers]
+
+
+def _per_call(layer: Any) -> list[object]:
+    """PEFT hands a call's `adapter_names` to its layers in hooks, which last as long as the call."""
+    return [getattr(hook, "keywords", None) for hook in layer._forward_pre_hooks.values()]
 
 
 def write_counts(model: Any) -> list[tuple[int, int]]:

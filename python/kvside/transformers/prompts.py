@@ -59,7 +59,7 @@ class PromptCache:
             joined = (each.transpose(0, 1).flatten(1, 2).unsqueeze(0) for each in states)
             for layer, key_states in enumerate(joined):
                 cache.update(key_states, next(joined), layer)
-            self._witness.note(cache, Origin(identity.digest, len(chunks) * self.chunk_tokens))
+            self._witness.note(cache, Origin(identity.digest, len(chunks) * self.chunk_tokens, not salt))
         return cache
 
     def save(self, tokens: Tokens, cache: DynamicCache, *, salt: Key = b"") -> int:

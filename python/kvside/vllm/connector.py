@@ -1,11 +1,13 @@
 """vLLM's hooks, each passed to the half that it belongs to."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -23,9 +25,14 @@ from .messages import Saved, Shard, Step
 from .metrics import Counts, Metrics
 from .scheduler import Scheduler
 from .settings import Settings, refuse_unsupported
+from .watch import calling_core
 from .worker import Worker
 
 Finished = tuple[bool, dict[str, Any] | None]
+
+# A MultiConnector finds the class of a child's counters by its name alone.
+with suppress(ValueError):  # The engine's caller has done this already.
+    KVConnectorFactory.register_connector("KvsideConnector", __name__, "KvsideConnector")
 
 
 class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
@@ -36,8 +43,6 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         Settings.of(vllm_config)
         refuse_unsupported(vllm_config, kv_cache_config)
-        # vLLM's default fails the request, and its scheduler reads this only once it has made the connector.
-        self._kv_transfer_config.kv_load_failure_policy = "recompute"
         # Taken now, since vLLM later adds the layers that only read another layer's KV.
         self._layer_names = [list(group.layer_names) for group in kv_cache_config.kv_cache_groups]
         self._counts = Counts()
@@ -66,6 +71,8 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata(self, metadata: dict[int, Shard]) -> None:
         if self._half:
             return  # From 0.35, vLLM repeats this on each wake-up, with the same workers.
+        # vLLM's default fails the request. Under a MultiConnector, the policy is not in this connector's settings.
+        calling_core().scheduler.recompute_kv_load_failures = True
         workers = [worker for _, worker in sorted(metadata.items())]
         self._half = self._scheduler = Scheduler(self._vllm_config, self._kv_cache_manager, workers, self._counts)
 

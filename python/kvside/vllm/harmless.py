@@ -40,7 +40,7 @@ PROVENANCE = (
     )
 )
 
-# How much runs at once. The length counts for the one kind of rotary embedding that goes by it.
+# How much runs at once. `settings_facts` adds the length for the models that go by it.
 CAPACITY = (
     _fields("ModelConfig", "max_model_len original_max_model_len spec_target_max_model_len")
     | _fields(

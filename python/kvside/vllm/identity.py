@@ -1,10 +1,12 @@
 """The facts of a worker: all that decides the bytes of a block, other than its tokens and the weights."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 import vllm
 from vllm import envs
 from vllm.config import VllmConfig
@@ -12,7 +14,7 @@ from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from ..identity import Facts, facts_of, model_name
+from ..identity import Facts, digest_files, facts_of, model_name
 from . import harmless
 from .blocks import traits
 from .messages import Shard
@@ -67,14 +69,27 @@ def settings_facts(config: VllmConfig) -> Facts:
     # vLLM pads no text. Models of images may embed this token, and those that read the end token may read it too.
     if not model.multimodal_config and "vllm.model_config.hf_config.eos_token_id" not in facts:
         facts.pop("vllm.model_config.hf_config.pad_token_id", None)
-    # LongRoPE picks its factors by the length that the engine was started with.
-    if any("longrope" in value for value in facts.values()):
+    # These rotary embeddings go by the length that the engine was started with.
+    if any("longrope" in value or ("rope" in name and value == "'dynamic'") for name, value in facts.items()):
         facts["vllm.model_config.max_model_len"] = str(model.max_model_len)
+    # Llama 4 takes the scale of its queries from that length, or from the settings for sampling.
+    if model.hf_config.model_type.startswith("llama4"):
+        sampling = model.try_get_generation_config() | model.override_generation_config
+        facts["attn_temperature_tuning"] = repr(sampling.get("attn_temperature_tuning", model.max_model_len > 32768))
+    if model.using_transformers_backend():
+        facts |= _code_facts()
     # vLLM's version stands for the defaults.
     variables = os.environ.keys() & envs.environment_variables.keys() - harmless.VARIABLES
     seed = resolve_none_hash_seed(get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo))
     environment = {name: os.environ[name] for name in variables} | {"PYTHONHASHSEED": seed}
     return facts | facts_of(environment, "environment") | {"version": vllm.__version__}
+
+
+def _code_facts() -> Facts:
+    """Of a model whose code is not vLLM's, but comes with transformers or with the checkpoint."""
+    remote = [module for name, module in list(sys.modules.items()) if name.startswith("transformers_modules.")]
+    files = {Path(each.__file__) for each in remote if each.__file__ and not hasattr(each, "__path__")}
+    return {"code.transformers": transformers.__version__, "code.remote": digest_files(sorted(files))}
 
 
 def _layer(config: VllmConfig, name: str, pages: torch.Tensor) -> list[Any]:

@@ -38,7 +38,7 @@ UPDATE_CALLS = ("reload_weights", "start_weight_update", "update_weights", "fini
 
 class Watch:
     def __init__(self, config: VllmConfig, model_id: str | None, on_reset: Callable[[], None]) -> None:
-        core = _calling_core()
+        core = calling_core()
         self._config, self._executor, self._on_reset = config, core.model_executor, on_reset
         self._call = self._executor.collective_rpc
         self.blocks, self.media = Ledger(), Ledger()  # Of vLLM's prefix cache, and of its cache of encoded media.
@@ -51,7 +51,8 @@ class Watch:
         self._hidden = next((why for *_, why in answers if why), None)
         self._wires: list[Tripwire] = []
         self._slot_wires: list[Tripwire] = []
-        self._name = self._name_hidden(model_id) if self._hidden else self._name_live()
+        self._visible = self._name_live()  # Of hidden weights, it covers a part, which shows a trainer's writes.
+        self._name = self._name_hidden(model_id) if self._hidden else self._visible
         self._lay_wires()
 
         self._executor.collective_rpc = self._rpc
@@ -78,16 +79,17 @@ class Watch:
 
     def end_idleness(self) -> None:
         """With no step under way, a sample of the weights keeps no device waiting."""
-        self._wants_sample = not self._hidden
+        self._wants_sample = True
 
     def settle(self) -> None:
         """Brings `weights` up to date. It costs nothing unless there is a doubt, which a sleep leaves open."""
         if not (self._is_in_doubt or self._wants_sample) or self._executor.is_sleeping:
             return
         if self._is_in_doubt or any(self.ask(Worker.seems_changed)):
+            before, self._visible = self._visible, self._name_live()
             if not self._hidden:
-                self._name = self._name_live()
-            elif self._is_written:
+                self._name = self._visible
+            elif self._is_written or self._visible != before:
                 self._name = self._name_private("they have changed")
             self._lay_wires()
         self._is_in_doubt = self._is_written = self._wants_sample = False
@@ -124,7 +126,9 @@ class Watch:
             return self._inside(call)
         self._is_in_doubt = True
         if method in SLEEP_CALLS:
-            self._is_written |= (options.get("kwargs") or {}).get("level") == 2  # That level drops the weights.
+            if (options.get("kwargs") or {}).get("level") == 2:  # That level drops the weights and the adapters.
+                self._is_written = True
+                self.ask(Worker.forget_adapters)
             return self._inside(call)
         self._is_written = True
         if self._config.lora_config is None or method in UPDATE_CALLS or "weights" in self._executor.sleeping_tags:
@@ -184,7 +188,7 @@ def _in_worker(host: Any, method: Callable[..., Any], *arguments: object) -> Any
     return method(HALVES[place_of(host.vllm_config)], *arguments)
 
 
-def _calling_core() -> Any:
+def calling_core() -> Any:
     """vLLM hands a connector no reference to the engine core, which is what calls the hook of the handshake."""
     frame = inspect.currentframe()
     while frame:

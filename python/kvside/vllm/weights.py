@@ -1,15 +1,16 @@
 """Names the weights that one worker holds, by their contents."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from vllm.config import ModelConfig, VllmConfig
 
-from ..identity import digest_files, digest_tensors, weight_files
+from .._digests import loaded_files
+from ..identity import digest_files, digest_tensors
 from .harmless import DRAFTS_WITH_NO_MODEL
 from .tripwire import Place, Tripwire
 
@@ -61,11 +62,20 @@ class Weights:
     def _places(self) -> Iterator[tuple[str, Place]]:
         """What a checkpoint would hold. The other buffers are scratch space, or follow from the configuration."""
         for role, name, module in self._modules():
+            if self._moves(name, module):
+                continue
             prefix = f"{role}.{name}".replace(".base_layer", "")  # Support for adapters wraps each layer.
             for holder in module._parameters, module._buffers:
                 for key, tensor in holder.items():
                     if tensor is not None and key not in module._non_persistent_buffers_set:
                         yield f"{prefix}.{key}", (holder, key)
+
+    def _moves(self, name: str, module: torch.nn.Module) -> bool:
+        """Whether vLLM itself puts other weights into this module: a rebalanced expert's, or a prefetched layer's."""
+        config: VllmConfig = self._worker.vllm_config
+        if config.parallel_config.enable_eplb and hasattr(module, "local_num_experts"):
+            return True
+        return bool(config.offload_config.prefetch.offload_group_size and re.search(r"\.\d+\b", name))
 
 
 def _plain(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -110,9 +120,4 @@ def _checkpoint(config: VllmConfig, model: ModelConfig) -> list[Path]:
     source, revision = model.model_weights or model.model, getattr(model.hf_config, "_commit_hash", None)
     if config.load_config.load_format not in ("auto", "hf", "safetensors", "fastsafetensors", "mistral"):
         return []
-    files = weight_files(source, revision or model.revision, config.load_config.download_dir)
-    if not files or not Path(source).exists():
-        return files  # A revision on the hub never changes.
-    links = [each for each in (*files, *files[0].absolute().parents) if each.is_symlink()]
-    stats = [*(each.stat() for each in (*files, files[0].parent)), *(each.lstat() for each in links)]
-    return files if max(each.st_ctime for each in stats) < psutil.Process().create_time() else []
+    return loaded_files(source, revision or model.revision, config.load_config.download_dir)

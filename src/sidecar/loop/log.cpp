@@ -92,7 +92,7 @@ void write_log(Level level, const void* kind, std::string line) {
   const std::scoped_lock lock(log_mutex);
   const unsigned left = rations[kind].take(kLinesOfAKindMax);
   if (left == 0 || !has_room_for_a_line()) return (void)++log_lines_dropped;
-  if (line.size() > kMessageBytesMost) line.replace(kMessageBytesMost, std::string::npos, "...");
+  if (line.size() > kMessageBytesMost) line.erase(kMessageBytesMost).append("...");
   if (left == 1) line += " (for up to a minute, more like this are dropped)";
   const auto boost_level =
       static_cast<logging::trivial::severity_level>(logging::trivial::debug + static_cast<int>(level));
