@@ -83,7 +83,9 @@ TEST_F(Kvctl, WrongUseIsOneLineAndStatusTwo) {
   EXPECT_TRUE(fails(ctl({"put", "k", scratch_ / "no\nfile"}), 2, "No such file"));
   EXPECT_TRUE(fails(ctl({"gte", "k"}), 2, "gte"));
   EXPECT_TRUE(fails(ctl({"replay", "-", "--block-size", "4GB"}), 2, "4GB"));
-  EXPECT_TRUE(contains(ctl({"--help"}).out, "Examples"));
+  for (const char* part : {"Objects:\n  ping ", "Handoff:\n  queue ", "Examples"}) {
+    EXPECT_TRUE(contains(ctl({"--help"}).out, part));
+  }
 }
 
 TEST_F(Kvctl, ARefusalOrNoAnswerIsStatusThree) {

@@ -144,6 +144,11 @@ constexpr std::array kFamilies{std::pair{"queue", "Send and receive tickets for 
                                std::pair{"group", "Share tickets among queues"},
                                std::pair{"route", "Join queues, on this node or across nodes"}};
 
+// The headings of --help, each with the first of kCommands that stands under it.
+constexpr std::array kHeadings{std::pair{"ping", "Objects"},     std::pair{"quota", "Retention"},
+                               std::pair{"stats", "Monitoring"}, std::pair{"peers", "Peers and the cluster"},
+                               std::pair{"queue", "Handoff"},    std::pair{"replay", "Benchmarks"}};
+
 constexpr const char* kPlaceNote = "A PLACE is QUEUE, or ADDRESS/QUEUE for one at a peer.\n\n";
 constexpr const char* kFooter = R"(A KEY is its text as typed, or hex: and two digits a byte.
 Exit status: 0 done, 1 a miss, corrupt bytes or a problem found, 2 wrong use or bad input, 3 the sidecar refused or did not answer.
@@ -356,8 +361,13 @@ void describe(CLI::App& app, Arguments& arguments) {
   app.set_version_flag("--version", std::string("kvctl ") + kvs_version());
   kvside::add_generate_option(app);
   add_global_options(app, arguments);
+  const char* heading = "";
   const auto add = [&](CLI::App& parent, const std::string& name, const char* summary, const std::string& footer) {
-    CLI::App* added = parent.add_subcommand(name, summary)->group("Commands")->footer(footer);
+    const bool is_top = &parent == &app;
+    for (const auto& [first, title] : kHeadings) {
+      if (is_top && name == first) heading = title;
+    }
+    CLI::App* added = parent.add_subcommand(name, summary)->group(is_top ? heading : "Commands")->footer(footer);
     add_global_options(*added, arguments);
     return added;
   };
