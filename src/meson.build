@@ -59,6 +59,7 @@ store_lib = static_library('store',
     'sidecar/store/holds.cpp',
     'sidecar/store/namespaces.cpp',
     'sidecar/store/objects.cpp',
+    'sidecar/store/objects_shrink.cpp',
     'sidecar/store/objects_terms.cpp',
     'sidecar/store/reuse_model.cpp',
     'sidecar/store/store.cpp',
@@ -148,4 +149,5 @@ sidecar_lib = static_library('sidecar',
   dependencies: sidecar_deps)
 sidecar_dep = declare_dependency(link_with: sidecar_lib, dependencies: sidecar_deps)
 kvsided_dep = declare_dependency(dependencies: sidecar_dep,
-  link_with: static_library('main', 'sidecar/startup/descriptors.cpp', 'sidecar/main.cpp', dependencies: sidecar_deps))
+  link_with: static_library('main', 'sidecar/startup/descriptors.cpp', 'sidecar/startup/supervisor.cpp',
+    'sidecar/main.cpp', dependencies: sidecar_deps))

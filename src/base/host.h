@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -21,6 +22,20 @@ inline std::string named_dir(const std::string& given) {
 inline std::filesystem::path sidecar_dir(const std::string& given) {
   const std::string dir = named_dir(given);
   return std::filesystem::absolute(dir.empty() ? "/dev/shm/kvside" : dir);
+}
+
+constexpr std::string_view kVariablePrefix = "KVSIDE_";
+
+// The variables that have this prefix and a value.
+inline std::map<std::string, std::string> own_variables() {
+  std::map<std::string, std::string> variables;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view text = *entry, name = text.substr(0, text.find('='));
+    if (name.starts_with(kVariablePrefix) && text.size() > name.size() + 1) {
+      variables.emplace(name, text.substr(name.size() + 1));
+    }
+  }
+  return variables;
 }
 
 // These two are empty for what is not there.

@@ -1,7 +1,10 @@
 #include "client/session.h"
 
+#include <sys/stat.h>
+
 #include <thread>
 
+#include "base/host.h"
 #include "shm/owners.h"
 
 namespace kvside {
@@ -12,6 +15,31 @@ constexpr Millis kTimeoutDefault{5000};
 constexpr Millis kSlice{20};
 // Each call in flight takes three.
 constexpr int kSocketsMax = 4096;
+
+std::string why_absent(const Paths& paths) {
+  for (const auto& [name, value] : own_variables()) {
+    if (std::error_code ignored; paths.is_default && exists(value / paths.socket.filename(), ignored)) {
+      return fmt::format("{:?} names a sidecar's directory, but the variable for that is KVSIDE_DIR", name);
+    }
+  }
+  if (access(paths.dir.c_str(), F_OK) == 0) return "check that kvsided runs with that --dir";
+  return "that directory does not exist: check that kvsided runs with that --dir, and that a container mounts it";
+}
+
+// Names the socket, or else the nearest directory above it that this user can look at.
+[[noreturn]] void throw_refusal(std::filesystem::path path) {
+  const int cause = errno;
+  const std::string attempt = fmt::format("cannot connect to {:?}", path.native());
+  struct stat status {};
+  while (stat(path.c_str(), &status) != 0 && path.has_relative_path()) path = path.parent_path();
+  errno = cause;
+  if (cause != EACCES) throw_errno("{}", attempt);
+  const bool is_shared = (status.st_mode & S_IWGRP) != 0;
+  throw_errno("{} as user {}, since {:?} has the owner {}, the group {} and the mode {:o}; {}", attempt, geteuid(),
+              path.native(), status.st_uid, status.st_gid, status.st_mode & ALLPERMS,
+              is_shared ? "add this user to that group (usermod --append --groups, supplementalGroups, --group-add)"
+                        : "start kvsided with --group and a group that this user is in");
+}
 
 }  // namespace
 
@@ -147,11 +175,9 @@ Answer Session::exchange(Dialer& dialer, const Request& request, Time deadline) 
 }
 
 void Session::throw_timeout(bool connected) const {
-  if (!connected && access(paths_.socket.c_str(), W_OK) != 0 && errno != ENOENT) {
-    throw_errno("cannot connect to {:?}", paths_.socket.native());
-  }
+  if (!connected && access(paths_.socket.c_str(), W_OK) != 0 && errno != ENOENT) throw_refusal(paths_.socket);
   throw Error(KVS_TIMEOUT, "no answer from a sidecar in {:?} within {} ms; {}", paths_.dir.native(), timeout_.count(),
-              connected ? "it is stopped or overloaded" : "check that kvsided runs with that --dir");
+              connected ? "it is stopped or overloaded" : why_absent(paths_));
 }
 
 std::unique_ptr<Dialer> Session::dial(zmq::socket_type type) {

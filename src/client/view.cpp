@@ -72,8 +72,12 @@ std::shared_ptr<const View> View::open(const Paths& paths, const Reply& reply, c
   view->records_file_ = std::move(records_file);
   const RecordsHeader& header = *view->records_.at<RecordsHeader>(0);
   if (header.arena_id != reply.arena_id) return nullptr;
+  if (file_size(arena_file) < reply.arena_bytes && observe(header.incarnation) != reply.incarnation) return nullptr;
 
-  if (previous != nullptr && previous->arena->id() == reply.arena_id && previous->arena->size() == reply.arena_bytes) {
+  // An arena that has shrunk and grown back has other pages at its end than those that a GPU has pinned.
+  view->shrinks = observe(view->records_.at<RunsRecord>(kRunsOffset)->shrinks);
+  if (previous != nullptr && previous->arena->id() == reply.arena_id && previous->arena->size() == reply.arena_bytes &&
+      previous->shrinks == view->shrinks) {
     view->arena = previous->arena;
   } else {
     view->arena = std::make_shared<Arena>(arena_file, reply.arena_id, reply.arena_bytes, prefault_all);

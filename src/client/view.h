@@ -10,7 +10,7 @@
 
 namespace kvside {
 
-// One arena at one size. Leases and reservations share it, so their pointers outlive a wipe or a larger restart.
+// One arena at one size. Leases and reservations share it, so their pointers outlive a wipe or a change of size.
 class Arena {
  public:
   Arena(const Fd& file, uint64_t id, uint64_t size, bool prefault_all);
@@ -60,6 +60,7 @@ class View {
   [[nodiscard]] bool has_disk() const { return index_ && index_->has_disk(); }
 
   uint64_t incarnation = 0;
+  uint64_t shrinks = 0;
   std::shared_ptr<const Arena> arena;
 
  private:

@@ -29,7 +29,8 @@ bool Allocator::claim(Slot slot, uint64_t offset, uint64_t size) {
 
 Allocator::Block Allocator::release(Slot slot) {
   uint64_t offset = nodes_[slot].offset;
-  uint64_t size = nodes_[slot].size;
+  uint64_t size = std::exchange(nodes_[slot].size, 0);
+  if (size == 0) return 0;
   for (const Block neighbour : {before(slot), after(slot)}) {
     if (!is_hole(neighbour)) continue;
     offset = std::min(offset, nodes_[neighbour].offset);

@@ -24,7 +24,7 @@ class Allocator {
   uint64_t allocate(Slot slot, uint64_t size);
   // Takes a given extent, past all that were taken before. False if it is not free.
   [[nodiscard]] bool claim(Slot slot, uint64_t offset, uint64_t size);
-  // Returns the hole that the extent is now part of.
+  // Returns the hole that the extent is now part of, or 0 if the slot has no extent.
   Block release(Slot slot);
   // Of the holes in a size's own class, fits() looks at only one. This makes it that one.
   void prefer(Block hole);

@@ -68,8 +68,9 @@ struct RecordsHeader {
 
 // It lies at kRunsOffset. All zeros are valid.
 struct RunsRecord {
-  uint64_t boot;  // A hash of the kernel's boot id, at the last start.
-  std::array<char, 56> spare;
+  uint64_t boot;     // A hash of the kernel's boot id, at the last start.
+  uint64_t shrinks;  // It changes when the arena loses pages, which a client may have pinned.
+  std::array<char, 48> spare;
   // A bit for the hash of each name from which a run with no disk tier has removed objects.
   std::array<uint64_t, 448> removed_names;
 };

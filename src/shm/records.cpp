@@ -72,10 +72,10 @@ void Records::disown(const Fd& file) {
   }
 }
 
-Records::Records(Fd file, uint64_t arena_bytes, uint32_t max_objects, uint64_t incarnation)
+Records::Records(Fd file, uint64_t capacity, uint32_t max_objects, uint64_t incarnation)
     : file_(std::move(file)),
       found_(inspect(file_)),
-      arena_bytes_(arena_bytes),
+      capacity_(capacity),
       max_objects_(max_objects),
       incarnation_(incarnation),
       mapping_(map_records(file_, max_objects + 1)),
@@ -86,8 +86,13 @@ Records::Records(Fd file, uint64_t arena_bytes, uint32_t max_objects, uint64_t i
       objects(file_, mapping_, kObjectsOffset, std::max(max_objects + 1, found_.object_count), header_.object_count,
               found_.object_count) {
   publish(header_.incarnation, incarnation);
-  publish(header_.arena_units, pack_count(arena_bytes / kExtentAlignment));
+  publish(header_.arena_units, pack_count(arena_bytes() / kExtentAlignment));
   mapping_.prefault(kObjectsOffset, found_.object_count * sizeof(ObjectRecord));
+}
+
+void Records::shrink(uint64_t arena_bytes) {
+  publish(runs().shrinks, runs().shrinks + 1);
+  publish(header_.arena_units, pack_count(arena_bytes / kExtentAlignment));
 }
 
 bool Records::reserve() const {

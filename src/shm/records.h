@@ -89,11 +89,15 @@ class Records {
   // Tells clients that still map the file to stop trusting it.
   static void disown(const Fd& file);
 
-  // Adopts the file, for an arena at least as large as it says.
-  Records(Fd file, uint64_t arena_bytes, uint32_t max_objects, uint64_t incarnation);
+  // Adopts the file. The arena must have `capacity` bytes, and as many as the file says.
+  Records(Fd file, uint64_t capacity, uint32_t max_objects, uint64_t incarnation);
 
   [[nodiscard]] uint64_t arena_id() const { return found_.arena_id; }
-  [[nodiscard]] uint64_t arena_bytes() const { return arena_bytes_; }
+  // New objects lie below the capacity. The arena is longer only until a smaller --size has taken effect.
+  [[nodiscard]] uint64_t capacity() const { return capacity_; }
+  [[nodiscard]] uint64_t arena_bytes() const { return std::max(capacity_, found_.arena_bytes); }
+  // Records the length that the next start finds. No object may lie past it.
+  void shrink(uint64_t arena_bytes);
   [[nodiscard]] uint32_t max_objects() const { return max_objects_; }
   [[nodiscard]] uint64_t incarnation() const { return incarnation_; }
   [[nodiscard]] std::span<SessionRecord> sessions() const {
@@ -109,7 +113,7 @@ class Records {
  private:
   Fd file_;
   Summary found_;
-  uint64_t arena_bytes_;
+  uint64_t capacity_;
   uint32_t max_objects_;
   uint64_t incarnation_;
   Mapping mapping_;

@@ -4,19 +4,20 @@
 
 #include <boost/algorithm/string/replace.hpp>
 #include <csignal>
+#include <mutex>
 
 #include "base/size.h"
 #include "sidecar/monitor/http.h"
 #include "sidecar/startup/cache_dir.h"
 #include "sidecar/startup/descriptors.h"
 #include "sidecar/startup/file_watch.h"
-#include "sidecar/startup/systemd.h"
+#include "sidecar/startup/supervisor.h"
 #include "sidecar/verbs/client_server.h"
 
 namespace kvside {
 namespace {
 
-constexpr int kExitFailed = 1, kExitWrongUse = 2;
+constexpr Millis kShrinkCheckInterval{1000};
 
 class StopSignals {
  public:
@@ -81,10 +82,27 @@ Next after_loss(const Paths& paths, const std::vector<std::filesystem::path>& lo
   return is_cache_lost ? Next::kStartEmpty : Next::kStart;
 }
 
+// Returns whether the arena can be shorter now. The next start cuts its file.
+bool shrink(CacheDir& directory, Objects& objects) {
+  Records& records = directory.records();
+  if (records.arena_bytes() == records.capacity()) return false;
+  log(Level::kInfo, "shrinking the arena from {} to {}", format_size(records.arena_bytes()),
+      format_size(records.capacity()));
+  const uint64_t length = objects.compact(directory.arena());
+  if (length == records.arena_bytes()) {
+    log(Level::kInfo, "the arena keeps {} until clients have released the objects at its end", format_size(length));
+    return false;
+  }
+  records.shrink(length);
+  fault("shrink.recorded");
+  return true;
+}
+
 Next serve(const Config& config, const std::optional<Peers::Place>& place, CacheDir& directory,
-           disk::SegmentFiles* folder, StopSignals& stop, std::optional<Http>& http) {
+           disk::SegmentFiles* folder, StopSignals& stop, std::optional<Http>& http, Pulse* pulse) {
   Records& records = directory.records();
   Store store(records, directory.index(), config.eviction);
+  if (shrink(directory, store.objects)) return Next::kStart;
   if (folder != nullptr) directory.index().note_disk();
   FlushLog flushes = reconcile_tiers(config, records, store, folder);
   directory.publish_index();
@@ -124,21 +142,29 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Cache
   log(Level::kInfo, "ready in {:?}: {} objects, {} of {} used", paths.dir.native(), store.objects.totals().objects,
       format_size(store.objects.totals().bytes_used), format_size(config.size));
 
-  Supervisor supervisor;
   std::vector<std::filesystem::path> lost;
-  for (Time now = Clock::now(); !stopping && (lost = watch.lost(now)).empty(); now = Clock::now()) {
-    reactor.turn(std::min({service.tick(now), supervisor.tick(now), watch.next_check()}));
+  {
+    Heartbeat heartbeat(pulse);
+    Time next_shrink = records.arena_bytes() > records.capacity() ? Clock::now() + kShrinkCheckInterval : Time::max();
+    for (Time now = Clock::now(); !stopping && (lost = watch.lost(now)).empty(); now = Clock::now()) {
+      if (now >= next_shrink) {
+        if (!store.objects.is_held_past_capacity()) break;
+        next_shrink = now + kShrinkCheckInterval;
+      }
+      reactor.turn(std::min({service.tick(now), heartbeat.tick(now), watch.next_check(), next_shrink}));
+    }
   }
+  if (stopping) sd_notify(0, "STOPPING=1");
   if (http) http->phase = Http::Phase::kStopping;
   if (tier) finish_writes(*tier, stop);
-  if (!stopping) return after_loss(paths, lost);
+  if (!stopping) return lost.empty() ? Next::kStart : after_loss(paths, lost);
   log(Level::kInfo,
       "stopped; the cache still holds {} of memory for the next start. To free it: kvsided --dir {} --free",
       format_size(config.size), shell_word(paths.dir));
   return Next::kExit;
 }
 
-Next start(const Config& config, StopSignals& stop, bool starts_empty) {
+Next start(const Config& config, StopSignals& stop, bool starts_empty, Pulse* pulse) {
   const auto place = config.listen ? std::optional<Peers::Place>(config) : std::nullopt;
   const auto check_stop = [&] {
     if (stop.arrived()) throw Stopped();
@@ -159,40 +185,65 @@ Next start(const Config& config, StopSignals& stop, bool starts_empty) {
   if (starts_empty) directory.discard();
   const bool is_new = directory.open();
   try {
-    return serve(config, place, directory, folder ? &*folder : nullptr, stop, http);
+    return serve(config, place, directory, folder ? &*folder : nullptr, stop, http, pulse);
   } catch (...) {
     if (is_new && directory.records().objects.count() == 0) directory.discard();
     throw;
   }
 }
 
-void run(Config config) {
+void run(Config config, Pulse* pulse) {
   StopSignals stop;
-  log_level = config.log_level;
-  start_log(config.logs_json);
+  for (const std::string& warning : config.warnings) log(Level::kWarning, "{}", warning);
   budget_descriptors();
   if (config.free && !std::filesystem::exists(Paths(config.dir).lock)) {
     return log(Level::kInfo, "there is no cache in {:?}", Paths(config.dir).dir.native());
   }
   for (Next next = Next::kStart; next != Next::kExit; config.wipe = false) {
-    next = start(config, stop, next == Next::kStartEmpty);
+    next = start(config, stop, next == Next::kStartEmpty, pulse);
   }
+}
+
+int exit_status_of(const std::function<int()>& body) {
+  try {
+    return body();
+  } catch (const Stopped&) {
+    return 0;
+  } catch (const Error& error) {
+    log_failure(error.what());
+    return error.status() == KVS_INVALID ? kExitWrongUse : kExitFailed;
+  } catch (const std::exception& error) {
+    log_failure(printable(error.what()));
+    return kExitFailed;
+  }
+}
+
+int run_to_exit(const Config& config, Pulse* pulse) {
+  return exit_status_of([&] { return run(config, pulse), 0; });
+}
+
+int run_as_told(int argc, char** argv) {
+  std::once_flag log_started;
+  const auto read = [&] {
+    std::optional<Config> config = read_config(argc, argv);
+    if (!config) return config;
+    log_level = config->log_level;
+    std::call_once(log_started, start_log, config->logs_json);
+    return config;
+  };
+  std::optional<Config> config;
+  try {
+    config = read();
+    if (!config) return 0;
+  } catch (const Error&) {
+    if (!asks_for_supervision(argc, argv)) throw;
+  }
+  return !config || config->supervise ? supervise(config, read, run_to_exit) : run_to_exit(*config, nullptr);
 }
 
 }  // namespace
 }  // namespace kvside
 
 int main(int argc, char** argv) {
-  try {
-    if (const auto config = kvside::read_config(argc, argv)) kvside::run(*config);
-    return 0;
-  } catch (const kvside::Stopped&) {
-    return 0;
-  } catch (const kvside::Error& error) {
-    kvside::log_failure(error.what());
-    return error.status() == KVS_INVALID ? kvside::kExitWrongUse : kvside::kExitFailed;
-  } catch (const std::exception& error) {
-    kvside::log_failure(kvside::printable(error.what()));
-    return kvside::kExitFailed;
-  }
+  return kvside::exit_status_of([&] { return kvside::run_as_told(argc, argv); });
 }

@@ -175,7 +175,14 @@ TEST_P(CrashTest, TheRestartIsWhole) {
   EXPECT_GT(crashes_, 0) << "the work never reached this point";
 }
 
-INSTANTIATE_TEST_SUITE_P(At, CrashTest, testing::ValuesIn(kFaultPoints), [](const auto& point) {
+// Only a start with a smaller size passes the others, and size_test.cpp kills there.
+std::vector<std::string_view> points_of_work() {
+  std::vector<std::string_view> points(kFaultPoints.begin(), kFaultPoints.end());
+  std::erase_if(points, [](std::string_view point) { return point.starts_with("shrink."); });
+  return points;
+}
+
+INSTANTIATE_TEST_SUITE_P(At, CrashTest, testing::ValuesIn(points_of_work()), [](const auto& point) {
   std::string name(point.param);
   std::ranges::replace(name, '.', '_');
   return name;

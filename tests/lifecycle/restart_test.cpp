@@ -117,18 +117,6 @@ TEST_F(RestartTest, ALowerMaxObjectsIsReachedByEviction) {
   EXPECT_EQ(client_.stat("objects"), 3);
 }
 
-TEST_F(RestartTest, ASmallerSizeIsRefusedAndHarmsNothing) {
-  sidecar_.stop();
-  sidecar_.flags = {"--size", "512KiB"};
-  expect_refusal("(1 MiB), and --size gives only 524288 (512 KiB)");
-  sidecar_.flags = {"--size", "1MiB"};
-  sidecar_.start();
-  expect_all_kept();
-  sidecar_.stop();
-  sidecar_.flags = {"--size", "512KiB"};
-  expect_wipe_helps();
-}
-
 TEST_F(RestartTest, AnUnknownVersionIsRefused) {
   stop_and_map().at<RecordsHeader>(0)->version = 99;
   expect_refusal("format version 99, and this kvside reads version 1");

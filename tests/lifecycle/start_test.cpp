@@ -95,6 +95,43 @@ TEST_F(Start, AValueThatWouldBeMisreadOrIgnoredIsRefusedByName) {
   EXPECT_TRUE(fails(with("directory-ca = 'ca.pem'"), 2, "--directory-ca needs --directory"));
 }
 
+TEST_F(Start, AMisspeltVariableIsNamedAndThoseOfKubernetesAreNot) {
+  for (const auto& [typed, meant] : {std::pair{"SISE", "SIZE"}, {"PEERS", "PEER"}, {"MAXOBJECTS", "MAX_OBJECTS"}}) {
+    const std::string variable = fmt::format("KVSIDE_{}", typed);
+    EXPECT_TRUE(fails(run({"env", variable + "=1", program("kvsided"), "--size=1m", "--dir", scratch_ / "cache"}), 2,
+                      fmt::format("{} is no setting; the nearest is KVSIDE_{}\n", variable, meant)));
+  }
+  const Sidecar sidecar({"--size=1m"}, Sidecar::Start::kNow,
+                        {"env", "KVSIDE_PORT=tcp://", "KVSIDE_HTTP_PORT=tcp://", "KVSIDE_HTTP_SERVICE_HOST=h",
+                         "KVSIDE_PORT_80_TCP_ADDR=h", "KVSIDE_OF_A_SCRIPT=1", program("kvsided")});
+  const std::string log = sidecar.process().err();
+  EXPECT_TRUE(contains(log, "warning the variable KVSIDE_OF_A_SCRIPT is no setting"));
+  EXPECT_EQ(log.find("the variable"), log.rfind("the variable")) << log;
+}
+
+TEST_F(Start, AClientSaysWhyItFindsNoSidecar) {
+  const auto ping = [](Words words) {
+    words.insert(words.end(), {program("kvctl"), "--timeout=0.05", "ping"});
+    return run(words).err;
+  };
+  EXPECT_TRUE(contains(ping({"env", "KVSIDE_DIR=" + scratch_ / "absent"}), "that directory does not exist"));
+  if (!can_isolate("--mount")) GTEST_SKIP() << "needs a mount namespace";
+
+  // A user namespace with no users has no rights beyond those of its owner.
+  const Sidecar sidecar({"--size=1m"});
+  for (const auto& [mode, remedy] : {std::pair{"0", "start kvsided with --group"}, {"070", "add this user to"}}) {
+    ASSERT_EQ(run({"chmod", mode, sidecar.dir()}).status, 0);
+    const std::string error = ping({"env", "KVSIDE_DIR=" + sidecar.dir(), "unshare", "--user"});
+    EXPECT_TRUE(contains(error, remedy) && contains(error, "has the owner")) << error;
+  }
+  ASSERT_EQ(run({"chmod", "700", sidecar.dir()}).status, 0);
+
+  // With a /dev/shm of its own, in which the default directory is missing.
+  Words words = isolated("--mount", R"(mount -t tmpfs tmpfs /dev/shm; mkdir /dev/shm/ours; : >/dev/shm/ours/control.sock
+    KVSIDE_DIRECTORY=/dev/shm/ours exec "$@")");
+  EXPECT_TRUE(contains(ping(words), R"("KVSIDE_DIRECTORY" names a sidecar's directory)"));
+}
+
 TEST_F(Start, AnArenaLargerThanItsTmpfsIsRefusedWithBothSizes) {
   if (!can_isolate("--mount")) GTEST_SKIP() << "needs a mount namespace";
   std::filesystem::create_directory(scratch_ / "shm");

@@ -8,41 +8,20 @@
 
 #include <boost/algorithm/string.hpp>
 
-#include "base/host.h"
+#include "base/memory.h"
 #include "base/posix.h"
-#include "base/size.h"
 #include "doctor.h"
 
 namespace kvctl {
 namespace {
 
 namespace fs = std::filesystem;
-using kvside::first_line, kvside::format_size;
+using kvside::first_line, kvside::format_size, kvside::kib_after, kvside::words_after;
 using Verdict = Finding::Verdict;
 
 constexpr uint64_t kHugePage = 2U << 20U, kHugeSamples = 64;
-// In DIR, for its record and its place in the index; and all that the sidecar needs beside the arena and those.
-constexpr uint64_t kBytesPerObject = 144, kSidecarBytes = 64U << 20U;
-
-// The words after `key`, on the first line of the file that starts with it.
-std::vector<std::string> words_after(const fs::path& file, std::string_view key) {
-  std::ifstream lines(file);
-  for (std::string line; std::getline(lines, line);) {
-    std::istringstream rest(line.substr(std::min(key.size(), line.size())));
-    if (line.starts_with(key)) return {std::istream_iterator<std::string>(rest), {}};
-  }
-  return {};
-}
-
-// "max", "unlimited" and nothing at all are no limit.
-uint64_t limit_in(const std::vector<std::string>& words, size_t index) {
-  return index < words.size() ? kvside::parse_size(words[index]).value_or(UINT64_MAX) : UINT64_MAX;
-}
-
-uint64_t kib_after(const fs::path& file, std::string_view key) {
-  const uint64_t kib = limit_in(words_after(file, key), 0);
-  return kib != UINT64_MAX ? kib * 1024 : 0;
-}
+// All that the sidecar needs beside the arena and its metadata.
+constexpr uint64_t kSidecarBytes = 64U << 20U;
 
 std::pair<int, int> kernel_version() {
   std::pair<int, int> version;
@@ -59,24 +38,6 @@ fs::path nearest_existing(fs::path path) {
 
 std::string whose(const Patient& patient) {
   return patient.process == "/proc/self" ? "this process's" : "the sidecar's";
-}
-
-// The least of its own cgroup's and those above, in version 1 or 2. In a container, the top one is the container's.
-uint64_t cgroup_limit(const fs::path& process) {
-  uint64_t least = UINT64_MAX;
-  std::ifstream lines(process / "cgroup");
-  for (std::string id, controllers, group;
-       std::getline(lines, id, ':') && std::getline(lines, controllers, ':') && std::getline(lines, group);) {
-    if (!controllers.empty() && controllers != "memory") continue;
-    const fs::path top = fs::path("/sys/fs/cgroup") / controllers;
-    for (fs::path path = group;; path = path.parent_path()) {
-      for (const char* file : {"memory.max", "memory.high", "memory.limit_in_bytes"}) {
-        least = std::min(least, limit_in({first_line(top / path.relative_path() / file)}, 0));
-      }
-      if (!path.has_relative_path()) break;
-    }
-  }
-  return least;
 }
 
 // Maps pieces from all over the arena, as a client would, and returns how many came as one huge page.
@@ -155,7 +116,7 @@ Finding check_shared_memory(const Patient& patient) {
   if (needed > available) {
     return {Verdict::kProblem, fmt::format("{}, and the arena needs {} more", seen, format_size(needed)), remedy};
   }
-  if (const uint64_t tables = patient.more_objects * kBytesPerObject; needed + tables > available) {
+  if (const uint64_t tables = patient.more_objects * kvside::kMetadataBytesPerObject; needed + tables > available) {
     return {Verdict::kWarning,
             fmt::format("{}; the records of small objects may need {} beside the arena", seen, format_size(tables)),
             remedy};
@@ -164,7 +125,7 @@ Finding check_shared_memory(const Patient& patient) {
 }
 
 Finding check_memory_limit(const Patient& patient) {
-  const uint64_t machine = kib_after("/proc/meminfo", "MemTotal:"), group = cgroup_limit(patient.process);
+  const uint64_t machine = kvside::machine_memory().limit, group = kvside::cgroup_memory(patient.process).limit;
   const uint64_t limit = std::min(machine, group), wanted = patient.size + patient.size / 32 + kSidecarBytes;
   const std::string seen = group < machine
                                ? fmt::format("{} cgroup allows {}", whose(patient), format_size(group))
@@ -172,10 +133,8 @@ Finding check_memory_limit(const Patient& patient) {
   if (patient.size == 0 || limit >= wanted) return {Verdict::kOk, seen};
   return {limit > patient.size ? Verdict::kWarning : Verdict::kProblem,
           fmt::format("{}, and an arena of {} counts against that", seen, format_size(patient.size)),
-          group < machine
-              ? fmt::format("lower --size, or allow {}: resources.limits.memory, docker run --memory, MemoryMax",
-                            format_size(wanted))
-              : "lower --size"};
+          group < machine ? fmt::format("lower --size, or allow {}: {}", format_size(wanted), kvside::kMemoryLimitNames)
+                          : "lower --size"};
 }
 
 Finding check_huge_pages(const Patient& patient) {
@@ -235,7 +194,7 @@ Finding check_locked_memory(const Patient& patient) {
   for (const kvside::RdmaPort& port : ports_for(patient)) cards.insert(port.device);
   if (cards.empty()) return {Verdict::kSkipped, "only RDMA locks memory"};
   // The sidecar raises its soft limit to the hard one. A capability counts only in the first user namespace.
-  const uint64_t limit = limit_in(words_after(patient.process / "limits", "Max locked memory"), 1);
+  const uint64_t limit = kvside::number_in(words_after(patient.process / "limits", "Max locked memory"), 1);
   const std::vector<std::string> capabilities = words_after(patient.process / "status", "CapEff:");
   const bool is_exempt = !capabilities.empty() &&
                          (std::stoull(capabilities[0], nullptr, 16) >> CAP_IPC_LOCK & 1U) != 0 &&

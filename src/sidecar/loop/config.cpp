@@ -10,8 +10,8 @@
 
 #include "base/bytes.h"
 #include "base/manual.h"
+#include "base/memory.h"
 #include "base/nearest.h"
-#include "base/size.h"
 #include "ucx/context.h"
 
 namespace kvside {
@@ -76,7 +76,7 @@ void add_options(CLI::App& app, Config& config, Texts& texts) {
   };
   option("--dir", config.dir, "DIR", "Holds the arena and the request socket (default: /dev/shm/kvside)");
   option("--group", config.group, "GROUP", "Let this group's users be clients too (default: as DIR allows)");
-  option("--size", texts.size, "SIZE", "Payload bytes of the arena: 4096, 64KiB, 8GiB, 8g");
+  option("--size", texts.size, "SIZE", "Payload bytes of the arena: 64KiB, 8GiB, 8g, or 80% of the memory limit");
   option("--max-objects", config.max_objects, "N", "Evict past this many (default: SIZE / 4KiB, up to 4194304)")
       ->transform(whole_number_to(kObjectsMax));
   option("--disk", config.disk, "DIR", "Also write the objects here, and read back what the arena has lost");
@@ -114,6 +114,7 @@ void add_options(CLI::App& app, Config& config, Texts& texts) {
   option("--log-format", texts.log_format, "FORMAT", "text (default) or json")
       ->transform(CLI::IsMember({"text", "json"}, CLI::ignore_case));
   option("--http", texts.http, "HOST:PORT", "Serve /metrics, /healthz and /readyz here, to whoever asks");
+  app.add_flag("--supervise", config.supervise, "Start again after a crash, and keep trying after a failed start");
   app.add_flag("--wipe", config.wipe, "Discard what DIR and --disk hold, and start empty");
   app.add_flag("--free", config.free, "Discard what DIR holds, give its memory back, and exit");
   option("--config", texts.file, "FILE", "A TOML file of further settings")->check(CLI::ExistingFile);
@@ -137,19 +138,37 @@ std::string nearest_setting(const CLI::App& app, std::string_view name, bool is_
   return fmt::format("the nearest is {}{}", is_key ? "" : "--", nearest(name, names));
 }
 
+// A name that is all but one of `known` is refused. Any other may belong to another program, and gets a warning.
+void check_unknown_variable(const std::string& name, const std::vector<std::string>& known, Config& config) {
+  constexpr double kTypoDistanceMost = 0.25;
+  const std::string rest = boost::to_upper_copy(name.substr(kVariablePrefix.size())), meant = nearest(rest, known);
+  const std::string message =
+      fmt::format("the variable {} is no setting; the nearest is {}{}", printable(name), kVariablePrefix, meant);
+  // Kubernetes sets these for each Service whose name starts with "kvside".
+  if (boost::contains(name, "_SERVICE_") || boost::contains(name, "_PORT_") || name == "KVSIDE_PORT" ||
+      (name.ends_with("_PORT") && own_variables().contains(name.substr(0, name.size() - 4) + "SERVICE_HOST"))) {
+    return;
+  }
+  if (distance_between(rest, meant) <= kTypoDistanceMost) throw Error(KVS_INVALID, "{}", message);
+  config.warnings.push_back(message);
+}
+
 // CLI11's own envname() does not name the variable in an error, and from version 2.4 on ignores a bad value.
-void read_variables(CLI::App& app) {
+void read_variables(CLI::App& app, Config& config) {
+  std::map<std::string, std::string> variables = own_variables();
+  std::vector<std::string> known;
   for (CLI::Option* option : app.get_options()) {
-    const std::string name =
-        "KVSIDE_" + boost::to_upper_copy(boost::replace_all_copy(option->get_lnames()[0], "-", "_"));
-    const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe)
-    if (!is_setting(app, option) || option->count() != 0 || value == nullptr || *value == '\0') continue;
+    if (!is_setting(app, option)) continue;
+    known.push_back(boost::to_upper_copy(boost::replace_all_copy(option->get_lnames()[0], "-", "_")));
+    const auto variable = variables.extract(std::string(kVariablePrefix) + known.back());
+    if (!variable || option->count() != 0) continue;
     try {
-      option->add_result(value)->run_callback();
+      option->add_result(variable.mapped())->run_callback();
     } catch (const CLI::Error& error) {
-      throw Error(KVS_INVALID, "{}: {}", name, printable(error.what()));
+      throw Error(KVS_INVALID, "{}: {}", variable.key(), printable(error.what()));
     }
   }
+  for (const auto& [name, value] : variables) check_unknown_variable(name, known, config);
 }
 
 void add_value(CLI::Option& option, const toml::node& node) {
@@ -212,6 +231,17 @@ uint64_t bytes_of_flag(const char* flag, const std::string& text, uint64_t most 
   return extent_bytes(*size);
 }
 
+// "80%" as a number of bytes, in whole huge pages.
+std::string share_of_memory(const std::string& text) {
+  constexpr uint64_t kStep = 2U << 20U;
+  double percent = 0;
+  const char* const rest = std::from_chars(text.data(), text.data() + text.size(), percent).ptr;
+  const bool is_share = percent > 0 && percent < 100 && boost::trim_copy(std::string(rest)) == "%";
+  if (!is_share) throw Error(KVS_INVALID, "--size {:?} is no share of the memory; write one under 100%", text);
+  const auto limit = static_cast<double>(std::min(machine_memory().limit, cgroup_memory().limit));
+  return std::to_string(std::max(kStep, static_cast<uint64_t>(limit * percent / 100) / kStep * kStep));
+}
+
 std::optional<Address> address_of_flag(const char* flag, const std::string& text) {
   if (text.empty()) return std::nullopt;
   try {
@@ -254,10 +284,11 @@ void finish(Config& config, const Texts& texts) {
   config.log_level = parse_level(texts.log_level);
   config.logs_json = texts.log_format == "json";
   config.transport = static_cast<ucx::Transport>(std::ranges::find(kTransports, texts.transport) - kTransports.begin());
+  config.supervise &= !config.free;
   if (config.free) return;
 
   if (texts.size.empty()) throw Error(KVS_INVALID, "--size is needed, such as --size 8GiB");
-  config.size = bytes_of_flag("--size", texts.size);
+  config.size = bytes_of_flag("--size", texts.size.ends_with('%') ? share_of_memory(texts.size) : texts.size);
   config.disk_size = disk_bytes(config.disk, texts.disk_size);
   config.peer_limit_bytes = texts.peer_limit.empty() ? std::max(config.size / 2, kDefaultPeerLimitLeast)
                                                      : bytes_of_flag("--peer-limit", texts.peer_limit);
@@ -325,6 +356,19 @@ std::string Address::text() const {
   return host.find(':') != std::string::npos ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port);
 }
 
+bool asks_for_supervision(int argc, const char* const* argv) {
+  CLI::App app;
+  bool is_asked = false;
+  app.allow_extras()->set_help_flag();
+  app.add_flag("--supervise", is_asked)->envname("KVSIDE_SUPERVISE");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Error&) {
+    return false;
+  }
+  return is_asked;
+}
+
 std::optional<Config> read_config(int argc, const char* const* argv) {
   CLI::App app("Holds this node's KV cache in shared memory, and moves it between nodes.", "kvsided");
   Config config;
@@ -342,7 +386,7 @@ std::optional<Config> read_config(int argc, const char* const* argv) {
   } catch (const CLI::Error& error) {
     throw Error(KVS_INVALID, "{}; see kvsided --help", printable(error.what()));
   }
-  read_variables(app);
+  read_variables(app, config);
   if (!texts.file.empty()) read_file(app, texts.file);
   finish(config, texts);
   return config;

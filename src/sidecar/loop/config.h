@@ -34,6 +34,7 @@ struct Config {  // NOLINT(clang-analyzer-optin.performance.Padding): there is o
   std::string group;
   uint64_t size = 0;
   uint32_t max_objects = 0;
+  bool supervise = false;
   bool wipe = false;
   bool free = false;
   Millis lock_wait{5000};
@@ -61,9 +62,13 @@ struct Config {  // NOLINT(clang-analyzer-optin.performance.Padding): there is o
   uint64_t peer_limit_bytes = UINT64_MAX;
   Millis peer_timeout{1000};
   std::string role{kBoth};
+
+  std::vector<std::string> warnings;  // For the log, once that has started.
 };
 
 // A flag beats a variable, which beats the file. Returns nothing after --help or --version, and throws KVS_INVALID.
 std::optional<Config> read_config(int argc, const char* const* argv);
+// By the flag or its variable, however wrong the other settings are.
+bool asks_for_supervision(int argc, const char* const* argv);
 
 }  // namespace kvside

@@ -46,7 +46,7 @@ Json stats(const Subjects& node) {
       {"log_level", kLevelNames.at(static_cast<size_t>(log_level.load()))},
       {"objects", totals.objects},
       {"max_objects", node.records.max_objects()},
-      {"bytes_capacity", node.records.arena_bytes()},
+      {"bytes_capacity", node.store.objects.capacity()},
       {"bytes_used", totals.bytes_used},
       {"bytes_reserved", totals.bytes_reserved},
       {"bytes_retiring", totals.bytes_retiring},

@@ -8,9 +8,8 @@
 #include <sys/sysinfo.h>
 #include <sys/vfs.h>
 
-#include "base/host.h"
+#include "base/memory.h"
 #include "base/parallel.h"
-#include "base/size.h"
 #include "shm/hash.h"
 #include "sidecar/startup/permissions.h"
 
@@ -27,6 +26,11 @@ constexpr uint64_t kMetadataBytesLeast = 256U << 10U;
 constexpr uint64_t kFillPieceBytes = 16U << 20U, kFillRoundBytes = 1U << 30U;
 constexpr size_t kFillThreadsMax = 16;
 constexpr std::string_view kHugeFilePrefix = "kvside-arena-", kRemovedNames = "removed-names";
+constexpr std::string_view kRemovedNamesHeader = "kvside-removed-names 1";
+// The least that the sidecar needs beside the arena and its metadata.
+constexpr uint64_t kProcessBytes = 16U << 20U;
+// A small page takes one entry of a page table.
+constexpr uint64_t kBytesPerPageTableByte = 512;
 
 fs::path unfinished(const fs::path& path) { return path.string() + ".new"; }
 
@@ -39,6 +43,18 @@ uint64_t this_boot() { return hash_bytes(first_line("/proc/sys/kernel/random/boo
 
 bool has_magic(const fs::path& records) {
   return first_line(records).starts_with({kRecordsMagic.data(), kRecordsMagic.size()});
+}
+
+// A file that cannot be read, or is of another version, may have named any namespace.
+void take_removed_names(const fs::path& path, RunsRecord& runs) {
+  if (!fs::exists(path)) return;
+  std::ifstream file(path);
+  std::string header;
+  if (!std::getline(file, header) || header != kRemovedNamesHeader ||
+      !file.read(reinterpret_cast<char*>(runs.removed_names.data()), sizeof runs.removed_names)) {
+    runs.removed_names.fill(UINT64_MAX);
+  }
+  fs::remove(path);
 }
 
 }  // namespace
@@ -140,10 +156,6 @@ void CacheDir::adopt() {
     if (!fs::exists(paths_.arena) || fs::file_size(paths_.arena) < found.arena_bytes) {
       throw Error(KVS_CORRUPT, "its arena is missing or cut short");
     }
-    if (found.arena_bytes > config_.size) {
-      throw Error(KVS_INVALID, "it has {} bytes ({}), and --size gives only {} ({})", found.arena_bytes,
-                  format_size(found.arena_bytes), config_.size, format_size(config_.size));
-    }
   } catch (const Error& error) {
     throw Error(error.status(), "cannot adopt the cache in {:?}: {}; --wipe discards it", paths_.dir.native(),
                 error.what());
@@ -162,9 +174,7 @@ void CacheDir::adopt() {
   records_ = std::make_unique<Records>(std::move(records), config_.size, config_.max_objects, random_id());
   RunsRecord& runs = records_->runs();
   publish(runs.boot, this_boot());
-  std::ifstream(paths_.dir / kRemovedNames)
-      .read(reinterpret_cast<char*>(runs.removed_names.data()), sizeof runs.removed_names);
-  fs::remove(paths_.dir / kRemovedNames);
+  take_removed_names(paths_.dir / kRemovedNames, runs);
   fault("start.adopted");
   fs::remove(paths_.index);
   index_ = std::make_unique<Index>(create_file(unfinished(paths_.index)), records_->objects.all(),
@@ -192,7 +202,7 @@ void CacheDir::discard() const {
   fs::remove(paths_.records);
   // A disk that has not heard of these removals outlasts the cache, and so must they.
   if (runs.removed_names != RunsRecord().removed_names) {
-    std::ofstream(paths_.dir / kRemovedNames)
+    (std::ofstream(paths_.dir / kRemovedNames) << kRemovedNamesHeader << '\n')
         .write(reinterpret_cast<const char*>(runs.removed_names.data()), sizeof runs.removed_names);
   }
   if (fs::is_symlink(paths_.arena)) {
@@ -205,18 +215,32 @@ void CacheDir::discard() const {
   }
 }
 
+// Past a cgroup's limit, the kernel would end the sidecar in the middle of the fill, with no word.
+void CacheDir::check_memory(uint64_t growth) const {
+  const uint64_t needed = growth + growth / kBytesPerPageTableByte + kProcessBytes +
+                          std::min<uint64_t>(config_.max_objects * kMetadataBytesPerObject, growth);
+  const MemoryBudget machine = machine_memory(), group = cgroup_memory();
+  const bool is_limited = group.available < machine.available;
+  const MemoryBudget& budget = is_limited ? group : machine;
+  if (needed <= budget.available) return;
+  throw Error(KVS_NO_ROOM, "--size {} needs {} more memory, but {} has {} available of {}; lower --size{}",
+              format_size(config_.size), format_size(needed), is_limited ? "this process's cgroup" : "the machine",
+              format_size(budget.available), format_size(budget.limit),
+              is_limited ? fmt::format(", or raise the limit ({})", kMemoryLimitNames) : "");
+}
+
 // Maps the arena, and gives it every page past the first `filled` bytes.
 void CacheDir::grow_arena(const Fd& file, uint64_t filled) {
   struct statfs system {};
   if (fstatfs(file.get(), &system) != 0) throw_errno("cannot ask for the free space of {:?}", paths_.dir.native());
   const auto in_pages = [&](uint64_t bytes) { return (bytes + system.f_bsize - 1) / system.f_bsize * system.f_bsize; };
-  // A start that was killed may have left pages past those that the records know of.
+  // A shrink, or a start that was killed, leaves pages past those that the records know of.
   if (file_size(file) > in_pages(filled)) resize_file(file, in_pages(filled));
   if (fstatfs(file.get(), &system) != 0) throw_errno("cannot ask for the free space of {:?}", paths_.dir.native());
 
   const bool is_huge = system.f_type == HUGETLBFS_MAGIC;
-  const uint64_t needed =
-      in_pages(config_.size) - in_pages(filled) + (filled == 0 && !is_huge ? kMetadataBytesLeast : 0);
+  const uint64_t length = in_pages(std::max(config_.size, filled)), growth = length - in_pages(filled);
+  const uint64_t needed = growth + (filled == 0 && !is_huge ? kMetadataBytesLeast : 0);
   const uint64_t available = system.f_bavail * system.f_bsize;
   if (system.f_blocks != 0 && needed > available) {
     throw Error(KVS_NO_ROOM,
@@ -230,8 +254,9 @@ void CacheDir::grow_arena(const Fd& file, uint64_t filled) {
         "{:?} is not on tmpfs, so the cache is written to disk, which is slow; a reboot still empties it",
         paths_.dir.native());
   }
+  if (system.f_type == TMPFS_MAGIC && growth != 0) check_memory(growth);
 
-  resize_file(file, in_pages(config_.size));
+  resize_file(file, length);
   try {
     arena_ = Mapping(file, Access::kWrite);
     place_pages();

@@ -32,7 +32,7 @@ class CacheDir {
 
   [[nodiscard]] const Paths& paths() const { return paths_; }
   [[nodiscard]] const Fd& lock_file() const { return lock_; }
-  [[nodiscard]] std::span<char> arena() const { return {arena_.data(), config_.size}; }
+  [[nodiscard]] std::span<char> arena() const { return {arena_.data(), records_->arena_bytes()}; }
   Records& records() { return *records_; }
   Index& index() { return *index_; }
 
@@ -41,6 +41,7 @@ class CacheDir {
   [[nodiscard]] bool is_from_earlier_boot() const;
   void create();
   void adopt();
+  void check_memory(uint64_t growth) const;
   void grow_arena(const Fd& file, uint64_t filled);
   void place_pages() const;
   void fill(uint64_t from) const;

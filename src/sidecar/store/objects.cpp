@@ -10,21 +10,21 @@ constexpr unsigned kSweepSteps = 2048, kSweepStepsPerRemoval = 16;
 // How far from the last victim to look for a run of objects that can go: this many blocks, or times the size.
 constexpr uint64_t kRunSearchBlocks = 4096, kRunSearchFactor = 8;
 
-uint32_t seal_of(const ObjectRecord& object, NamespaceId space) {
+}  // namespace
+
+uint32_t Objects::seal_of(const ObjectRecord& object, NamespaceId space) {
   constexpr size_t kFirst = offsetof(ObjectRecord, serial);
   return identity(space, {reinterpret_cast<const char*>(&object) + kFirst,
                           offsetof(ObjectRecord, key_bytes) - kFirst + object.key_size});
 }
-
-}  // namespace
 
 Objects::Objects(Records& records, Index& index, Namespaces& namespaces, EvictionPolicy policy)
     : records_(records),
       table_(records.objects),
       index_(index),
       namespaces_(namespaces),
-      allocator_(records.arena_bytes(), table_.all().size()),
-      eviction_(table_.all(), policy, records.arena_bytes()),
+      allocator_(records.capacity(), table_.all().size()),
+      eviction_(table_.all(), policy, records.capacity()),
       expiry_list_(table_.all().size()),
       own_expiries_(table_.all().size()) {
   std::vector<std::pair<uint64_t, Slot>> by_offset;
@@ -34,8 +34,13 @@ Objects::Objects(Records& records, Index& index, Namespaces& namespaces, Evictio
   }
   std::sort(by_offset.begin(), by_offset.end());
   std::vector<bool> placed(table_.count());
+  uint64_t end = 0;
   for (const auto& [offset, slot] : by_offset) {
-    placed[slot] = allocator_.claim(slot, offset, extent_bytes(table_[slot].size));
+    const uint64_t bytes = extent_bytes(table_[slot].size), past = bytes_past_capacity(table_[slot]);
+    if (offset < end || (past != bytes && !allocator_.claim(slot, offset, bytes - past))) continue;
+    placed[slot] = true;
+    end = offset + bytes;
+    if (past != 0) past_capacity_.push_back(slot);
   }
 
   std::vector<Slot> live;
@@ -55,7 +60,7 @@ bool Objects::is_whole(const ObjectRecord& object) const {
   return (object.state == State::kReserved || object.state == State::kLive || object.state == State::kRetiring) &&
          namespaces_.at(object.space) != nullptr && object.key_size - 1U < KVS_KEY_BYTES_MAX &&
          object.seal == seal_of(object, space_of(object)) && object.offset % kExtentAlignment == 0 &&
-         object.size <= records_.arena_bytes();
+         object.offset < records_.arena_bytes() && object.size <= records_.arena_bytes() - object.offset;
 }
 
 // Returns whether the object is live.
@@ -83,7 +88,7 @@ void Objects::free_orphans() {
 }
 
 Slot Objects::reserve(NamespaceId space, std::string_view key, uint64_t size, Slot parent) {
-  if (size > records_.arena_bytes() || extent_bytes(size) > records_.arena_bytes() - totals_.bytes_held) return kNoSlot;
+  if (size > records_.capacity() || extent_bytes(size) > capacity() - totals_.bytes_held) return kNoSlot;
   const uint32_t spared_chain = parent != kNoSlot ? table_[parent].chain : 0;
   Victims for_bytes{spared_chain}, for_slot{spared_chain};
   if (const TenantId tenant = namespaces_.usage(namespace_slot(space)).tenant;
@@ -180,6 +185,7 @@ void Objects::count(const ObjectRecord& object, int64_t change) {
     namespaces_.tenants[usage.tenant].bytes += bytes;
   }
   totals_.records += change;
+  totals_.bytes_past_capacity += change * bytes_past_capacity(object);
   if (object.state == State::kLive) {
     usage.objects += change;
     usage.bytes += bytes;

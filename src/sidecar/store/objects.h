@@ -24,6 +24,7 @@ class Objects {
     uint64_t records = 0;
     uint64_t bytes_used = 0, bytes_reserved = 0, bytes_retiring = 0;
     uint64_t bytes_held = 0;
+    uint64_t bytes_past_capacity = 0;
     uint64_t evictions = 0, bytes_evicted = 0, expirations = 0;
     uint64_t objects_stored = 0, bytes_stored = 0;  // By this node's clients.
     uint64_t pinned = 0, bytes_pinned = 0;          // By the operator.
@@ -36,6 +37,8 @@ class Objects {
   const ObjectRecord& operator[](Slot slot) const { return table_[slot]; }
   [[nodiscard]] Slot slot_count() const { return table_.count(); }
   [[nodiscard]] const Totals& totals() const { return totals_; }
+  // What is used, reserved, retiring or free.
+  [[nodiscard]] uint64_t capacity() const { return records_.capacity() + totals_.bytes_past_capacity; }
   [[nodiscard]] uint64_t bytes_free() const { return allocator_.free_bytes(); }
   [[nodiscard]] const Allocator& allocator() const { return allocator_; }
   [[nodiscard]] bool is_held(Slot slot) const { return eviction_.pins(slot) != 0; }
@@ -76,6 +79,11 @@ class Objects {
   // Does a bounded amount of that work, and returns whether more is left.
   bool sweep();
 
+  // These two are in objects_shrink.cpp. The first is for a start: it evicts what the capacity has no room for, moves
+  // the rest below the capacity, and returns the length that the arena still needs for held objects.
+  uint64_t compact(std::span<char> arena);
+  bool is_held_past_capacity();
+
   // These are in objects_terms.cpp. A value of 0 takes the term away.
   void set_term(std::string_view name, Term which, uint64_t value);
   // Gives live objects the operator's pin, and returns how many are not kNoSlot. Throws KVS_LIMIT with nothing changed.
@@ -98,7 +106,7 @@ class Objects {
     TenantId owner = kNoTenant;  // If set, only its objects.
   };
 
-  [[nodiscard]] uint64_t arena_bytes() const { return records_.arena_bytes(); }
+  static uint32_t seal_of(const ObjectRecord& object, NamespaceId space);
   [[nodiscard]] bool is_whole(const ObjectRecord& object) const;
   [[nodiscard]] NamespaceId space_of(const ObjectRecord& object) const { return namespaces_.at(object.space)->id; }
   [[nodiscard]] bool is_flushed(const ObjectRecord& object) const {
@@ -115,6 +123,9 @@ class Objects {
   Slot take_slot(Victims victims);
   bool make_room(uint64_t bytes, Victims victims);
   bool evict_run(Allocator::Block near, uint64_t bytes, Victims victims);
+
+  [[nodiscard]] uint64_t bytes_past_capacity(const ObjectRecord& object) const;
+  void move_below_capacity(Slot slot, std::span<char> arena);
 
   [[nodiscard]] TenantId pool_for(Slot slot) const;
   void renew(Slot slot);
@@ -137,8 +148,9 @@ class Objects {
   ExpiryList expiry_list_;
   Deadlines own_expiries_;  // Of the objects that came with a time to live. 0 stands for "just used".
   Totals totals_;
-  std::vector<Slot> orphans_;  // Found at start-up in a state that needs a pin.
-  uint64_t unswept_ = 0;       // Live objects of flushed namespaces.
+  std::vector<Slot> orphans_;        // Found at start-up in a state that needs a pin.
+  std::vector<Slot> past_capacity_;  // By offset.
+  uint64_t unswept_ = 0;             // Live objects of flushed namespaces.
   Slot sweep_cursor_ = 0;
   Slot moving_cursor_ = kNoSlot;
 };

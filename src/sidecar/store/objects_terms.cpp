@@ -69,8 +69,8 @@ void Objects::restore_terms(std::span<const Slot> live) {
 
 // A quota has the same share of the table as of the arena, or small objects would push out the neighbours'.
 uint64_t Objects::records_allowed(const Tenant& tenant) const {
-  const __uint128_t bytes = std::min(tenant.quota_bytes(), arena_bytes());
-  return std::max<uint64_t>(1, bytes * records_.max_objects() / arena_bytes());
+  const __uint128_t bytes = std::min(tenant.quota_bytes(), capacity());
+  return std::max<uint64_t>(1, bytes * records_.max_objects() / capacity());
 }
 
 bool Objects::exceeds_quota(const Tenant& tenant, uint64_t more_bytes, uint64_t more_records) const {
@@ -82,8 +82,8 @@ bool Objects::fit_quota(TenantId id, uint64_t bytes, Victims& for_bytes, Victims
   const Tenant& tenant = namespaces_.tenants[id];
   if (bytes > tenant.quota_bytes()) return false;
   const bool is_at_quota = exceeds_quota(tenant, bytes, 1);
-  const uint64_t others_bytes = arena_bytes() - bytes_free() - tenant.bytes;
-  if (is_at_quota || others_bytes + tenant.quota_bytes() <= arena_bytes()) for_bytes.owner = id;
+  const uint64_t others_bytes = capacity() - bytes_free() - tenant.bytes;
+  if (is_at_quota || others_bytes + tenant.quota_bytes() <= capacity()) for_bytes.owner = id;
   if (is_at_quota || totals_.records - tenant.records + records_allowed(tenant) <= records_.max_objects()) {
     for_slot.owner = id;
   }
@@ -107,7 +107,7 @@ size_t Objects::keep(std::vector<Slot> slots) {
   std::erase_if(slots, [&](Slot slot) { return is_kept(slot); });
   uint64_t bytes = totals_.bytes_pinned;
   for (const Slot slot : slots) bytes += extent_bytes(table_[slot].size);
-  const uint64_t bytes_max = arena_bytes() / kPinnedShare, objects_max = records_.max_objects() / kPinnedShare;
+  const uint64_t bytes_max = capacity() / kPinnedShare, objects_max = records_.max_objects() / kPinnedShare;
   if (!slots.empty() && (bytes > bytes_max || totals_.pinned + slots.size() > objects_max)) {
     throw Error(KVS_LIMIT,
                 "pins on {} objects of {} bytes in all are past the limit of {} objects or {} bytes; unpin some",

@@ -1,0 +1,60 @@
+// Clears the part of the arena that lies past its capacity, after a start with a smaller size.
+#include <cstring>
+
+#include "sidecar/store/objects.h"
+
+namespace kvside {
+
+uint64_t Objects::bytes_past_capacity(const ObjectRecord& object) const {
+  const uint64_t end = object.offset + extent_bytes(object.size);
+  return end - std::min(end, std::max(object.offset, records_.capacity()));
+}
+
+bool Objects::is_held_past_capacity() {
+  std::erase_if(past_capacity_, [&](Slot slot) {
+    return table_[slot].state == State::kFree || bytes_past_capacity(table_[slot]) == 0;
+  });
+  return std::ranges::any_of(past_capacity_, [&](Slot slot) { return is_held(slot); });
+}
+
+uint64_t Objects::compact(std::span<char> arena) {
+  // The policy chooses first, so that an object's place does not decide whether it stays.
+  while (totals_.bytes_used + totals_.bytes_reserved + totals_.bytes_retiring > records_.capacity()) {
+    const Slot slot = victim({});
+    if (slot == kNoSlot) break;
+    evict(slot);
+  }
+  uint64_t end = records_.capacity();
+  for (const Slot slot : past_capacity_) {
+    const ObjectRecord& object = table_[slot];
+    if (is_held(slot)) {
+      end = std::max(end, object.offset + extent_bytes(object.size));
+    } else if (object.state == State::kLive) {
+      move_below_capacity(slot, arena);
+    }
+  }
+  return end;
+}
+
+void Objects::move_below_capacity(Slot slot, std::span<char> arena) {
+  ObjectRecord& object = table_[slot];
+  const uint64_t bytes = extent_bytes(object.size);
+  allocator_.release(slot);
+  pin(slot);
+  const bool has_room = bytes <= records_.capacity() && make_room(bytes, {});
+  unpin(slot);
+  if (!has_room) return (void)evict(slot);
+
+  // The record is free during the move, so a kill costs this object alone.
+  count(object, -1);
+  publish(object.state, State::kFree);
+  const uint64_t offset = allocator_.allocate(slot, bytes);
+  std::memmove(&arena[offset], &arena[object.offset], object.size);
+  fault("shrink.moved");
+  object.offset = offset;
+  object.seal = seal_of(object, space_of(object));
+  publish(object.state, State::kLive);
+  count(object, 1);
+}
+
+}  // namespace kvside
