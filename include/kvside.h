@@ -83,6 +83,8 @@ typedef struct kvs_bytes {
 #define KVS_CONNECT_PREFAULT 1U
 /* Opens the session only when a call needs one. Reports need none, so they work at the limit of 1,024 sessions. */
 #define KVS_CONNECT_LAZY 2U
+/* Maps no page of a lease ahead of its use: for a process that reads few of the objects that it locks, or none. */
+#define KVS_CONNECT_SPARSE 4U
 
 typedef struct kvs_options {
   uint32_t struct_size;
@@ -262,7 +264,8 @@ typedef struct kvs_mapping {
 } kvs_mapping;
 
 /* Gives the mapping that a lease, reservation or cache points into, or for an id of 0 the newest: a client maps the
- * arena anew after a wipe or a growth. It stays mapped until it is released. It costs no round trip, and locks nothing.
+ * arena anew after a wipe or a change of size. It stays mapped until it is released. It costs no round trip, and locks
+ * nothing.
  */
 KVS_API kvs_status kvs_hold_mapping(kvs_client* client, kvs_id id, const kvs_mapping** out);
 /* Before or after its client is closed. NULL is allowed. */

@@ -36,6 +36,10 @@ typedef struct kvs_tensor {
 
 /* The tensors are in the memory of the GPU cuda_device, rather than the host's. */
 #define KVS_DEVICE_CUDA 1U
+/* With CUDA, always copy with the GPU's copy engine, or always with a kernel. By default the direction and the size of
+ * the pages decide. */
+#define KVS_DEVICE_COPY_ENGINE 2U
+#define KVS_DEVICE_COPY_KERNEL 4U
 
 typedef struct kvs_device_options {
   uint32_t struct_size;
@@ -43,14 +47,18 @@ typedef struct kvs_device_options {
   const kvs_tensor* tensors;
   size_t tensor_count;
   uint32_t cuda_device;
-  uint32_t copy_threads; /* The most threads that one copy in host memory uses. 0 selects up to 4. */
+  uint32_t copy_threads; /* The most that one copy uses. 0 selects 4 to copy host memory, and 8 to check a load. */
 } kvs_device_options;
 
 typedef struct kvs_device kvs_device;
 
-/* The client and the tensors must outlive the device. With CUDA this registers the arena, which pins it. On failure
- * *out is NULL. */
+/* The client and the tensors must outlive the device. With CUDA this starts to register the arena, which pins it,
+ * and does not wait. On failure *out is NULL. */
 KVS_API kvs_status kvs_device_open(kvs_client* client, const kvs_device_options* options, kvs_device** out);
+/* Polls the registration of the client's newest arena: KVS_RUNNING, and then KVS_OK or KVS_SYSTEM. A failure is final
+ * for that arena, and fails each copy. A copy that starts earlier waits until its own objects are registered, so an
+ * engine may prefer to go on uncached. Either pointer may be NULL. With host memory it returns KVS_OK at once. */
+KVS_API kvs_status kvs_device_ready(kvs_device* device, size_t* ready_bytes, size_t* arena_bytes);
 /* Cancels its copies, except committed saves, and waits for all to end. Their handles stay valid. NULL is allowed. */
 KVS_API void kvs_device_close(kvs_device* device);
 /* The size of an object of this group, or 0 if there is no such group. */
@@ -89,7 +97,7 @@ KVS_API kvs_status kvs_copy_cancel(kvs_copy* copy);
 
 /* Waits up to wait_ms until the engine may read what a load puts in the layers up to this one, or overwrite what a
  * save takes from them. Returns KVS_OK, also if blocks failed, or KVS_RUNNING. With CUDA the host waits only until the
- * kernels are queued, and the engine's stream, given here, is made to wait for them. */
+ * copies are queued, and the engine's stream, given here, is made to wait for them. */
 KVS_API kvs_status kvs_copy_wait_layer(kvs_copy* copy, uint32_t layer, void* stream, uint32_t wait_ms);
 /* Waits up to wait_ms for the copy to end; 0 polls. Returns KVS_RUNNING if it has not. Otherwise it fills statuses,
  * which is NULL or has one entry a block, and returns the first that is neither KVS_OK nor KVS_EXISTS, or KVS_OK. */

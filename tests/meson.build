@@ -15,8 +15,6 @@ simulated_cuda_dep = declare_dependency()
 if nvcc.found()
   simulated_cuda_dep = declare_dependency(link_with: static_library('simulated-cuda', 'support/simulated_cuda.cpp',
     include_directories: [public_inc, src_inc], dependencies: cuda_headers_dep))
-  executable('check-gpu-simulated', '../tools/gpu/check.cpp', override_options: ['optimization=1'],
-    dependencies: [cuda_headers_dep, device_core_dep, simulated_cuda_dep, tools_dep])
 endif
 
 tests = executable('kvside-tests', no_faults,
@@ -28,7 +26,6 @@ tests = executable('kvside-tests', no_faults,
     'cli/manual_test.cpp',
     'cli/replay_test.cpp',
     'client/api_test.cpp',
-    'client/device_test.cpp',
     'client/events_test.cpp',
     'client/lost_message_test.cpp',
     'client/protocol_test.cpp',
@@ -37,6 +34,8 @@ tests = executable('kvside-tests', no_faults,
     'client/verbs_test.cpp',
     'cluster/cluster_test.cpp',
     'cluster/directory_test.cpp',
+    'device/copy_test.cpp',
+    'device/cuda_test.cpp',
     'disk/disk_fault_test.cpp',
     'disk/disk_format_test.cpp',
     'disk/disk_test.cpp',

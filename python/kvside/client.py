@@ -338,15 +338,18 @@ def connect(
     name: str | None = None,
     copy_threads: int = 0,
     prefault: bool = False,
+    sparse: bool = False,
 ) -> Client:
     """Attaches to the sidecar in `dir`: by default $KVSIDE_DIR, else /dev/shm/kvside.
 
     `timeout` is the deadline of this call and of each later one, by default 5 seconds. `name` is shown to the operator.
-    `prefault` maps every page of the arena at once, rather than on first use.
+    `prefault` maps every page of the arena at once, rather than on first use. `sparse` maps no page of a lease
+    ahead of its use, for a process that reads few of the objects that it locks.
     """
     path = None if dir is None else os.fsencode(dir)
     timeout = 5 if timeout is None else timeout
-    return Client(_native.connect(path, prefault, milliseconds(timeout), copy_threads, name), timeout)
+    flags = (1 if prefault else 0) | (4 if sparse else 0)
+    return Client(_native.connect(path, flags, milliseconds(timeout), copy_threads, name), timeout)
 
 
 def derive_keys(tokens: Iterable[int], chunk_tokens: int, seed: Key = b"") -> list[bytes]:

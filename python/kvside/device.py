@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from . import _native
 from ._events import slices
@@ -15,7 +16,10 @@ from .holds import Lease
 __all__ = ["HAS_CUDA", "Copy", "Device", "Layer", "Part"]
 
 HAS_CUDA = bool(_native.device_has_cuda())
-"""Whether the package was built where there was nvcc."""
+"""Whether the package was built with CUDA, as every wheel of tools/wheel is."""
+
+_COPY_FLAGS = {None: 0, "engine": 2, "kernel": 4}
+_POLL_SECONDS = 0.005
 
 
 class Layer(NamedTuple):
@@ -40,10 +44,20 @@ class Device:
     """An engine's KV tensors, in the order in which the model runs its layers.
 
     With CUDA, a copy starts after all that torch's current stream has queued, on a stream of the device's own. A copy
-    that is given a `stream`, as the number of a cudaStream_t, runs on that one instead.
+    that is given a `stream`, as the number of a cudaStream_t, runs on that one instead. `copy_with` overrides the
+    choice between the GPU's copy engine and a kernel.
     """
 
-    def __init__(self, client: Client, layers: Iterable[Layer], *, copy_threads: int = 0) -> None:
+    def __init__(
+        self,
+        client: Client,
+        layers: Iterable[Layer],
+        *,
+        copy_threads: int = 0,
+        copy_with: Literal["engine", "kernel"] | None = None,
+    ) -> None:
+        if copy_with not in _COPY_FLAGS:
+            raise InvalidError(f"copy_with takes 'engine', 'kernel' or None, not {copy_with!r}")
         found = [(each, index, group) for index, (tensors, group) in enumerate(layers) for each in _listed(tensors)]
         tensors = [each for each, _, _ in found]
         places = {str(getattr(each, "device", "cpu")) for each in tensors} or {"cpu"}
@@ -52,7 +66,8 @@ class Device:
             raise InvalidError(f"the tensors must all be on the CPU or on one CUDA GPU, not on {sorted(places)}")
         self._gpu = int(number) if kind == "cuda" else None
         rows = [(*_pages_of(each), index, group) for each, index, group in found]
-        self._handle = _native.device_open(client._handle, rows, tensors, kind == "cuda", self._gpu or 0, copy_threads)
+        flags = _COPY_FLAGS[copy_with] | (kind == "cuda")
+        self._handle = _native.device_open(client._handle, rows, tensors, flags, self._gpu or 0, copy_threads)
         self._streams: dict[str, Any] = {}
         client.before_close(self.close)
 
@@ -65,6 +80,22 @@ class Device:
     def close(self) -> None:
         """Cancels the copies, except committed saves, and waits for all to end."""
         _native.device_close(self._handle)
+
+    def registration(self) -> tuple[int, int]:
+        """The bytes that CUDA has registered so far, and those of the arena. Raises if the registration has failed.
+
+        A copy waits until its own objects are registered. With tensors on the CPU, the two numbers are always equal.
+        """
+        return _native.device_ready(self._handle)
+
+    def wait_ready(self, timeout: float | None = None) -> bool:
+        """Waits until all of the arena is registered. False: not yet."""
+        began = time.monotonic()
+        while True:
+            registered, size = self.registration()
+            if registered == size or (timeout is not None and time.monotonic() >= began + timeout):
+                return registered == size
+            time.sleep(_POLL_SECONDS)
 
     def object_bytes(self, group: int = 0) -> int:
         return _native.device_object_bytes(self._handle, group)
@@ -137,7 +168,7 @@ class Copy:
     def wait_layer(self, layer: int, timeout: float | None = None) -> bool:
         """Waits until the copy is through with the layers up to this one, even if blocks failed. False: not yet.
 
-        With CUDA it waits only until the kernels are queued, and torch's current stream waits for them.
+        With CUDA it waits only until the copies are queued, and torch's current stream waits for them.
         """
         stream = self._device._current_stream()
         return any(_native.copy_wait_layer(self._handle, layer, stream, wait_ms) for wait_ms in slices(timeout))

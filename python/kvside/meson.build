@@ -7,6 +7,7 @@ package_files = [
   '_native.pyi',
   '_shelves.py',
   '_tensors.py',
+  '_vllm_plugin.py',
   'client.py',
   'cluster.py',
   'device.py',

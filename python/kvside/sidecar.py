@@ -111,11 +111,13 @@ class Sidecar:
         """Ends the process, and keeps the cache for `start`."""
         self._processes.stop(signal)
 
-    def start(self) -> None:
-        """Starts it again, and waits until it serves. If it still runs, it is stopped first."""
+    def start(self, size: int | str | None = None) -> None:
+        """Starts it again, with this size from now on, and waits until it serves. If it runs, it is stopped first."""
         if not self._finalizer.alive:
             raise ClosedError("the sidecar is closed")
         self.stop()
+        if size is not None:
+            self._flags[0] = f"--size={size}"
         listen = [f"--listen={self.address}"] if self.address else []
         process = self._processes.start([str(program("kvsided")), f"--dir={self.dir}", *listen, *self._flags])
         while "ready in " not in self.log:

@@ -89,6 +89,14 @@ Ref open(const Client& client, const Items& rows, PyObject* owners, uint32_t fla
 
 void close(PyObject* device) { in<Device>(device).close(); }
 
+// The bytes that are registered, and those of the arena.
+Ref ready(PyObject* device) {
+  size_t registered = 0, all = 0;
+  if (const kvs_status status = kvs_device_ready(open_in(device), &registered, &all); status != KVS_RUNNING)
+    check(status);
+  return build("nn", static_cast<Py_ssize_t>(registered), static_cast<Py_ssize_t>(all));
+}
+
 size_t object_bytes(PyObject* device, uint32_t group) {
   const size_t bytes = kvs_device_object_bytes(open_in(device), group);
   if (bytes == 0) check(KVS_INVALID);
@@ -165,6 +173,7 @@ std::array functions{
     def<kvs_device_has_cuda>("device_has_cuda"),
     def<open>("device_open"),
     def<close>("device_close"),
+    def<ready>("device_ready"),
     def<object_bytes>("device_object_bytes"),
     def<load>("device_load"),
     def<save>("device_save"),

@@ -74,10 +74,11 @@ const char* kvs_last_error() { return last_error.data(); }
 kvs_status kvs_connect(const char* dir, const kvs_options* options, kvs_client** out) {
   return guarded([&] {
     need(out, "out") = nullptr;
-    *out =
-        new kvs_client(dir != nullptr ? dir : "",
-                       options != nullptr ? need_known(options, KVS_CONNECT_PREFAULT | KVS_CONNECT_LAZY, "the options")
-                                          : kvs_options{});
+    *out = new kvs_client(
+        dir != nullptr ? dir : "",
+        options != nullptr
+            ? need_known(options, KVS_CONNECT_PREFAULT | KVS_CONNECT_LAZY | KVS_CONNECT_SPARSE, "the options")
+            : kvs_options{});
   });
 }
 

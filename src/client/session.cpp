@@ -59,7 +59,7 @@ Session::Session(const std::string& directory, const kvs_options& options)
       timeout_(options.timeout_ms != 0 ? Millis(options.timeout_ms) : kTimeoutDefault),
       name_(std::string_view(options.name != nullptr ? options.name : program_invocation_short_name)
                 .substr(0, sizeof SessionRecord::name)),
-      prefault_all_((options.flags & KVS_CONNECT_PREFAULT) != 0),
+      flags_(options.flags),
       context_(1, kSocketsMax) {
   refuse_planted_sidecar(paths_);
   // The lock file may not exist before a sidecar answers, and its other files mean nothing before a hello.
@@ -196,7 +196,7 @@ std::shared_ptr<const View> Session::view_for(const Reply& reply) {
   current = view();
   if (current && current->incarnation == reply.incarnation) return current;
   if (!refuse_planted_sidecar(paths_)) return nullptr;
-  std::shared_ptr<const View> opened = View::open(paths_, reply, current.get(), prefault_all_);
+  std::shared_ptr<const View> opened = View::open(paths_, reply, current.get(), flags_);
   const std::scoped_lock guard(mutex_);
   if (opened) view_ = opened;
   return opened;

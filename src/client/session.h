@@ -61,7 +61,7 @@ class Session {
   Paths paths_;
   Millis timeout_;
   std::string name_;
-  bool prefault_all_;
+  uint32_t flags_;
   zmq::context_t context_;
   std::atomic<uint64_t> last_request_id_ = 0;
   Spinner spinner_;

@@ -31,12 +31,16 @@ void Arena::Window::prefault(uint64_t offset, uint64_t size) const {
   }
 }
 
-Arena::Arena(const Fd& file, uint64_t id, uint64_t size, bool prefault_all)
-    : id_(id), size_(size), for_reading_(file, Access::kRead), for_writing_(file, Access::kWrite) {
+Arena::Arena(const Fd& file, uint64_t id, uint64_t size, uint32_t flags)
+    : id_(id),
+      size_(size),
+      is_sparse_((flags & KVS_CONNECT_SPARSE) != 0),
+      for_reading_(file, Access::kRead),
+      for_writing_(file, Access::kWrite) {
   if (std::min(for_reading_.mapping.size(), for_writing_.mapping.size()) < size) {
     throw Error(KVS_CORRUPT, "the arena's file is shorter than the {} bytes that the sidecar names", size);
   }
-  if (prefault_all) {
+  if ((flags & KVS_CONNECT_PREFAULT) != 0) {
     for_reading_.prefault(0, size);
     for_writing_.prefault(0, size);
   }
@@ -50,7 +54,7 @@ void Arena::check(const Extent& extent) const {
 
 const char* Arena::readable(const Extent& extent) const {
   check(extent);
-  if (extent.size >= kPrefaultReadsFrom) for_reading_.prefault(extent.offset, extent.size);
+  if (!is_sparse_ && extent.size >= kPrefaultReadsFrom) for_reading_.prefault(extent.offset, extent.size);
   return for_reading_.mapping.data() + extent.offset;
 }
 
@@ -60,8 +64,7 @@ char* Arena::writable(const Extent& extent) const {
   return for_writing_.mapping.data() + extent.offset;
 }
 
-std::shared_ptr<const View> View::open(const Paths& paths, const Reply& reply, const View* previous,
-                                       bool prefault_all) {
+std::shared_ptr<const View> View::open(const Paths& paths, const Reply& reply, const View* previous, uint32_t flags) {
   // A wipe removes the records first, so records with the right id vouch for an arena that was opened before them.
   const Fd arena_file = open_if_present(paths.arena, O_RDWR);
   Fd records_file = open_if_present(paths.records, O_RDONLY);
@@ -80,7 +83,7 @@ std::shared_ptr<const View> View::open(const Paths& paths, const Reply& reply, c
       previous->shrinks == view->shrinks) {
     view->arena = previous->arena;
   } else {
-    view->arena = std::make_shared<Arena>(arena_file, reply.arena_id, reply.arena_bytes, prefault_all);
+    view->arena = std::make_shared<Arena>(arena_file, reply.arena_id, reply.arena_bytes, flags);
   }
 
   if (const Fd index_file = open_if_present(paths.index, O_RDONLY); index_file && header.version == kFormatVersion) {

@@ -13,7 +13,8 @@ namespace kvside {
 // One arena at one size. Leases and reservations share it, so their pointers outlive a wipe or a change of size.
 class Arena {
  public:
-  Arena(const Fd& file, uint64_t id, uint64_t size, bool prefault_all);
+  // `flags` are those of kvs_options.
+  Arena(const Fd& file, uint64_t id, uint64_t size, uint32_t flags);
 
   [[nodiscard]] uint64_t id() const { return id_; }
   [[nodiscard]] uint64_t size() const { return size_; }
@@ -42,6 +43,7 @@ class Arena {
 
   uint64_t id_;
   uint64_t size_;
+  bool is_sparse_;
   Window for_reading_;
   Window for_writing_;
 };
@@ -50,8 +52,7 @@ class Arena {
 class View {
  public:
   // Null if the files are no longer those of the sidecar that sent `reply`. Shares the arena of `previous` if it can.
-  static std::shared_ptr<const View> open(const Paths& paths, const Reply& reply, const View* previous,
-                                          bool prefault_all);
+  static std::shared_ptr<const View> open(const Paths& paths, const Reply& reply, const View* previous, uint32_t flags);
 
   // kvs_lookup() from shared memory. Has no answer if the sidecar has restarted, a namespace is not live, or the
   // index was busy for too long.

@@ -66,7 +66,7 @@ int kvs_device_has_cuda() { return KVSIDE_CUDA; }
 kvs_status kvs_device_open(kvs_client* client, const kvs_device_options* options, kvs_device** out) {
   return guarded([&] {
     need(out, "out") = nullptr;
-    need_known(options, KVS_DEVICE_CUDA, "the options");
+    need_known(options, KVS_DEVICE_CUDA | KVS_DEVICE_COPY_ENGINE | KVS_DEVICE_COPY_KERNEL, "the options");
     auto device = std::make_unique<kvs_device>();
     on_another_thread([&] { device->tensors = std::make_unique<Tensors>(client, *options); });
     *out = device.release();
@@ -79,6 +79,18 @@ void kvs_device_close(kvs_device* device) {
   device->saves->stop();
   guarded([&] { on_another_thread([&] { device->tensors.reset(); }); });
   delete device;
+}
+
+kvs_status kvs_device_ready(kvs_device* device, size_t* ready_bytes, size_t* arena_bytes) {
+  size_t ready = 0, all = 0;
+  const kvs_status status = guarded([&] {
+    const std::shared_ptr<const Arena> arena = ours(device, "the device").tensors->arena_of(0);
+    all = arena->mapping->size;
+    ready = std::min(all, arena->window->ready_bytes());
+  });
+  if (ready_bytes != nullptr) *ready_bytes = ready;
+  if (arena_bytes != nullptr) *arena_bytes = all;
+  return status != KVS_OK || ready == all ? status : KVS_RUNNING;
 }
 
 size_t kvs_device_object_bytes(const kvs_device* device, uint32_t group) {

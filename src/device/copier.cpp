@@ -21,11 +21,9 @@ class HostQueue final : public Queue {
   void hold_back(void* /*stream*/, uint32_t /*layer*/) override {}
 
  private:
-  [[nodiscard]] const Plane* planes() const override { return geometry_.planes.data(); }
-  const Move* stage(std::span<const Move> moves) override { return moves.data(); }
   void end_layer(uint32_t /*layer*/) override {}
 
-  void run(const Job& job, Direction direction) override {
+  void run(const Job& job, Direction direction, const Window& /*window*/) override {
     const uint64_t bytes = job.page_bytes_max * job.plane_count * job.move_count;
     const size_t threads = std::min<uint64_t>(threads_, bytes / kHostBytesPerThreadLeast);
     parallel_for(tile_count(job, kHostTileBytes), threads, [&](size_t index) {
@@ -41,8 +39,8 @@ class HostCopier final : public Copier {
  public:
   HostCopier(const Geometry& geometry, size_t threads) : geometry_(geometry), threads_(threads) {}
 
-  Window open(const kvs_mapping& mapping) override {
-    return {static_cast<char*>(const_cast<void*>(mapping.readable)), static_cast<char*>(mapping.writable), nullptr};
+  std::shared_ptr<const Window> open(const kvs_mapping& mapping, std::shared_ptr<const void> /*predecessor*/) override {
+    return std::make_shared<Window>(mapping.readable, mapping.writable);
   }
   std::unique_ptr<Queue> make_queue(void* /*stream*/) override {
     return std::make_unique<HostQueue>(geometry_, threads_);
@@ -57,23 +55,23 @@ class HostCopier final : public Copier {
 
 void Queue::copy(Direction direction, const Window& window, const Moves& moves,
                  const std::function<void(uint32_t)>& queued) {
-  std::vector<Move> all;
+  moves_.clear();
   std::vector<size_t> first_moves;
   for (const std::vector<Move>& of_group : moves) {
-    first_moves.push_back(all.size());
-    all.insert(all.end(), of_group.begin(), of_group.end());
+    first_moves.push_back(moves_.size());
+    moves_.insert(moves_.end(), of_group.begin(), of_group.end());
   }
-  const Move* const staged = all.empty() ? nullptr : stage(all);
+  if (!moves_.empty()) begin(direction);
   for (uint32_t layer = 0; layer < geometry_.layers.size(); ++layer) {
     for (const Geometry::Step& step : geometry_.layers[layer]) {
       if (moves[step.group].empty()) continue;
       run({.arena = direction == Direction::kScatter ? window.for_scatter : window.for_gather,
-           .planes = planes() + step.first_plane,
-           .moves = staged + first_moves[step.group],
+           .planes = &geometry_.planes[step.first_plane],
+           .moves = &moves_[first_moves[step.group]],
            .plane_count = step.plane_count,
            .move_count = static_cast<uint32_t>(moves[step.group].size()),
            .page_bytes_max = step.page_bytes_max},
-          direction);
+          direction, window);
     }
     end_layer(layer);
     queued(layer);

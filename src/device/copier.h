@@ -1,5 +1,4 @@
-// The seam between loads and saves, and the processor that copies for them. All below it needs only the standard
-// library and CUDA, so that tools/check-gpu builds wherever there is a GPU.
+// The seam between loads and saves, and the processor that copies for them.
 #pragma once
 
 #include <functional>
@@ -10,10 +9,19 @@
 namespace kvside::device {
 
 // An arena, as the processor that copies sees it for as long as this lives.
-struct Window {
-  char* for_scatter;
-  char* for_gather;
-  std::shared_ptr<void> registration;
+class Window {
+ public:
+  Window(const void* readable, void* writable)
+      : for_scatter(static_cast<char*>(const_cast<void*>(readable))), for_gather(static_cast<char*>(writable)) {}
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+  virtual ~Window() = default;
+
+  // The processor can reach the bytes below this offset. Throws once it is known never to reach the rest.
+  [[nodiscard]] virtual uint64_t ready_bytes() const { return UINT64_MAX; }
+
+  char* const for_scatter;
+  char* const for_gather;
 };
 
 // The moves of each group.
@@ -34,26 +42,32 @@ class Queue {
   virtual void hold_back(void* stream, uint32_t layer) = 0;
 
  protected:
-  // These two return addresses as a job needs them. The moves' address lasts until the next call.
-  [[nodiscard]] virtual const Plane* planes() const = 0;
-  virtual const Move* stage(std::span<const Move> moves) = 0;
-  virtual void run(const Job& job, Direction direction) = 0;
+  // These last until the next copy().
+  [[nodiscard]] std::span<const Move> all_moves() const { return moves_; }
+  // Comes before the jobs of a copy(), if there are any.
+  virtual void begin(Direction /*direction*/) {}
+  // The job's pointers are the host's.
+  virtual void run(const Job& job, Direction direction, const Window& window) = 0;
   virtual void end_layer(uint32_t layer) = 0;
 
   const Geometry& geometry_;
+
+ private:
+  std::vector<Move> moves_;
 };
 
 // Whatever uses or destroys a CUDA copier may change its thread's current GPU, so the engine's threads must not.
 class Copier {
  public:
   virtual ~Copier() = default;
-  virtual Window open(const kvs_mapping& mapping) = 0;
+  // Any thread may call this one. It does not wait, not even for the end of `predecessor`, which it drops.
+  virtual std::shared_ptr<const Window> open(const kvs_mapping& mapping, std::shared_ptr<const void> predecessor) = 0;
   virtual std::unique_ptr<Queue> make_queue(void* stream) = 0;
 };
 
 // The geometry must outlive the copier.
 std::unique_ptr<Copier> make_host_copier(const Geometry& geometry, size_t threads);
-// Throws std::runtime_error, as do its calls, when CUDA refuses.
-std::unique_ptr<Copier> make_cuda_copier(const Geometry& geometry, int gpu);
+// Throws std::runtime_error, as do its calls, when CUDA refuses. `flags` are those of kvs_device_options.
+std::unique_ptr<Copier> make_cuda_copier(const Geometry& geometry, int gpu, uint32_t flags);
 
 }  // namespace kvside::device

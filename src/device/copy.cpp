@@ -7,6 +7,7 @@ Copy::Copy(Tensors& tensors, size_t blocks, void* stream)
 
 Copy::Progress Copy::advance() {
   try {
+    if (!submit_round()) return Progress::kPolling;
     if (const Progress progress = step(); progress != Progress::kEnded) return progress;
   } catch (const Error& error) {
     fail_all(error);
@@ -58,19 +59,37 @@ Copy::Verdict Copy::decide(Verdict wanted) {
   return verdict_.compare_exchange_strong(before, wanted) ? wanted : before;
 }
 
-const kvs_mapping& Copy::use_arena_of(kvs_id id) {
+const Arena& Copy::use_arena_of(kvs_id id) {
   if (arena_ == nullptr) arena_ = tensors_.arena_of(id);
-  return *arena_->mapping;
+  return *arena_;
 }
 
-void Copy::queue(Direction direction, const Moves& moves, bool are_last) {
+void Copy::queue(Direction direction, Moves moves, bool are_last) {
+  Round& round = unsubmitted_.emplace(Round{direction, std::move(moves), are_last});
+  for (uint32_t group = 0; group < round.moves.size(); ++group) {
+    for (const Move& move : round.moves[group]) {
+      round.end_offset = std::max(round.end_offset, move.arena_offset + tensors_.group(group).object_bytes);
+    }
+  }
+  submit_round();
+}
+
+bool Copy::submit_round() {
+  if (!unsubmitted_) return true;
+  if (arena_->window->ready_bytes() < unsubmitted_->end_offset) {
+    if (verdict() == Verdict::kCancel) throw Error(KVS_CANCELLED, "the copy was cancelled");
+    return false;
+  }
+  const Round round = std::move(*unsubmitted_);
+  unsubmitted_.reset();
   if (queue_ == nullptr) queue_ = tensors_.copier->make_queue(stream_);
-  queue_->copy(direction, arena_->window, moves, [&](uint32_t layer) {
-    if (!are_last) return;
+  queue_->copy(round.direction, *arena_->window, round.moves, [&](uint32_t layer) {
+    if (!round.are_last) return;
     const std::scoped_lock guard(mutex_);
     layers_queued_ = layer + 1;
     changed_.notify_all();
   });
+  return true;
 }
 
 void Copy::fail(size_t block, const Error& error) {

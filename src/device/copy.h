@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "base/posix.h"
@@ -14,7 +15,7 @@ class Copy {
  public:
   enum class Progress {
     kWorked,
-    kPolling,   // It waits for a peer or a stream, and neither will wake the lane.
+    kPolling,   // It waits for a peer, a stream or the arena's registration, and none will wake the lane.
     kSleeping,  // It waits for a commit or a cancel.
     kEnded,
   };
@@ -47,9 +48,10 @@ class Copy {
   [[nodiscard]] Verdict verdict() const { return verdict_; }
 
   // Makes the arena of this lease or reservation the one to copy with.
-  const kvs_mapping& use_arena_of(kvs_id id);
-  // After the last moves, a layer that has been queued is complete.
-  void queue(Direction direction, const Moves& moves, bool are_last);
+  const Arena& use_arena_of(kvs_id id);
+  // No step() follows until the copier can reach the objects, and has the moves. After the last moves, a layer that has
+  // been queued is complete.
+  void queue(Direction direction, Moves moves, bool are_last);
   [[nodiscard]] bool is_idle() const { return queue_ == nullptr || queue_->is_idle(); }
   void set_status(size_t block, kvs_status status) { statuses_[block] = status; }
   // Keeps the cause of the first failure.
@@ -58,6 +60,15 @@ class Copy {
   Tensors& tensors_;
 
  private:
+  struct Round {
+    Direction direction;
+    Moves moves;
+    bool are_last;
+    uint64_t end_offset = 0;
+  };
+
+  // Returns false if the round must wait for the registration.
+  bool submit_round();
   void fail_all(const Error& error);
   void end();
 
@@ -67,6 +78,7 @@ class Copy {
   std::atomic<Verdict> verdict_ = Verdict::kNone;
 
   // These are the lane's until the end.
+  std::optional<Round> unsubmitted_;
   std::vector<kvs_status> statuses_;
   size_t first_failed_ = SIZE_MAX;
   std::string cause_;

@@ -1,67 +1,75 @@
-// The CUDA path: kernels that read and write the registered arena across the bus.
-#include <cuda_runtime_api.h>
-
-#include <map>
-#include <mutex>
-#include <stdexcept>
-#include <string>
+// The CUDA path: the copy engine, and kernels that read and write the registered arena across the bus.
 #include <utility>
 
-#include "device/copier.h"
+#include "device/cuda_calls.h"
 #include "device/kernel.h"
+#include "device/registration.h"
 
 namespace kvside::device {
 namespace {
 
-void expect(cudaError_t error, const char* what) {
-  if (error == cudaSuccess) return;
-  throw std::runtime_error(std::string("CUDA cannot ") + what + ": " + cudaGetErrorString(error));
-}
-
-// The relaxed mode keeps this thread's calls from spoiling a graph that the engine is capturing on another.
-cudaError_t try_to_enter(int gpu) {
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  const cudaError_t error = cudaThreadExchangeStreamCaptureMode(&mode);
-  return error != cudaSuccess ? error : cudaSetDevice(gpu);
-}
-
-void enter(int gpu) { expect(try_to_enter(gpu), "use the GPU"); }
+// docs/device.md has the measurements behind these.
+constexpr uint64_t kEngineLoadsFromPageBytes = uint64_t{28} << 10U;
+constexpr size_t kRangesPerBatch = 4096;
 
 template <class Handle, cudaError_t (*kDestroy)(Handle)>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::integral_constant<decltype(kDestroy), kDestroy>>;
 
-// CUDA registers a range once in a process, and devices on several GPUs may share a client.
-class Registration {
+// Ranges for the copy engine, which takes many in one call.
+class Batch {
  public:
-  Registration(int gpu, void* data, size_t size) : gpu_(gpu), data_(data) {
-    const std::scoped_lock guard(mutex);
-    if (!users.contains(data)) {
-      expect(cudaHostRegister(data, size, cudaHostRegisterPortable | cudaHostRegisterMapped), "register the arena");
+  explicit Batch(cudaStream_t stream) : stream_(stream) {}
+
+  void add(const Tile& range, bool may_merge) {
+    if (may_merge && !sizes_.empty() && static_cast<char*>(targets_.back()) + sizes_.back() == range.to &&
+        static_cast<const char*>(sources_.back()) + sizes_.back() == range.from) {
+      sizes_.back() += range.bytes;
+      return;
     }
-    ++users[data];
+    if (sizes_.size() == kRangesPerBatch) submit();
+    targets_.push_back(range.to);
+    sources_.push_back(range.from);
+    sizes_.push_back(range.bytes);
   }
-  Registration(const Registration&) = delete;
-  Registration& operator=(const Registration&) = delete;
-  ~Registration() {
-    const std::scoped_lock guard(mutex);
-    if (--users[data_] != 0) return;
-    users.erase(data_);
-    try_to_enter(gpu_);
-    cudaHostUnregister(data_);
+
+  void submit() {
+    if (!submit_at_once()) {
+      for (size_t i = 0; i < sizes_.size(); ++i) {
+        expect(cudaMemcpyAsync(targets_[i], sources_[i], sizes_[i], cudaMemcpyDefault, stream_), "start a copy");
+      }
+    }
+    targets_.clear();
+    sources_.clear();
+    sizes_.clear();
   }
 
  private:
-  static inline std::mutex mutex;
-  static inline std::map<void*, size_t> users;
+  // The default stream takes no batch, and nor does an older CUDA.
+  bool submit_at_once() {
+#if CUDART_VERSION >= 13000
+    if (sizes_.empty() || stream_ == nullptr || stream_ == cudaStreamLegacy) return false;
+    cudaMemcpyAttributes attributes{.srcAccessOrder = cudaMemcpySrcAccessOrderStream,
+                                    .flags = cudaMemcpyFlagPreferOverlapWithCompute};
+    size_t first = 0;
+    expect(cudaMemcpyBatchAsync(targets_.data(), sources_.data(), sizes_.data(), sizes_.size(), &attributes, &first, 1,
+                                stream_),
+           "start a copy");
+    return true;
+#else
+    return false;
+#endif
+  }
 
-  int gpu_;
-  void* data_;
+  cudaStream_t stream_;
+  std::vector<void*> targets_;
+  std::vector<const void*> sources_;
+  std::vector<size_t> sizes_;
 };
 
 class CudaQueue final : public Queue {
  public:
-  CudaQueue(const Geometry& geometry, const Plane* planes, cudaMemPool_t pool, cudaStream_t stream)
-      : Queue(geometry), planes_(planes), pool_(pool), stream_(stream) {
+  CudaQueue(const Geometry& geometry, uint32_t flags, const Plane* planes, cudaMemPool_t pool, cudaStream_t stream)
+      : Queue(geometry), flags_(flags), gpu_planes_(planes), pool_(pool), stream_(stream) {
     for (size_t layer = 0; layer < geometry.layers.size(); ++layer) {
       cudaEvent_t event = nullptr;
       expect(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
@@ -70,7 +78,7 @@ class CudaQueue final : public Queue {
   }
   ~CudaQueue() override {
     if (!is_known_idle_) cudaStreamSynchronize(stream_);
-    if (moves_ != nullptr) cudaFreeAsync(moves_, stream_);
+    if (gpu_moves_ != nullptr) cudaFreeAsync(gpu_moves_, stream_);
   }
 
   bool is_idle() override {
@@ -85,38 +93,64 @@ class CudaQueue final : public Queue {
   }
 
  private:
-  [[nodiscard]] const Plane* planes() const override { return planes_; }
-
-  const Move* stage(std::span<const Move> moves) override {
+  void begin(Direction /*direction*/) override {
     is_known_idle_ = false;
-    if (moves_ != nullptr) expect(cudaFreeAsync(std::exchange(moves_, nullptr), stream_), "free a list of blocks");
-    host_moves_.assign(moves.begin(), moves.end());
-    expect(cudaMallocFromPoolAsync(&moves_, moves.size_bytes(), pool_, stream_), "allocate a list of blocks");
-    expect(cudaMemcpyAsync(moves_, host_moves_.data(), moves.size_bytes(), cudaMemcpyHostToDevice, stream_),
-           "send a list of blocks");
-    return static_cast<const Move*>(moves_);
+    if (gpu_moves_ != nullptr) expect(cudaFreeAsync(std::exchange(gpu_moves_, nullptr), stream_), "free a list");
   }
 
-  void run(const Job& job, Direction direction) override {
+  void run(const Job& job, Direction direction, const Window& window) override {
+    const bool suits_kernel = direction == Direction::kScatter && job.page_bytes_max < kEngineLoadsFromPageBytes;
+    if ((flags_ & KVS_DEVICE_COPY_KERNEL) != 0 || ((flags_ & KVS_DEVICE_COPY_ENGINE) == 0 && suits_kernel)) {
+      run_kernel(job, direction);
+    } else {
+      run_engine(job, direction, dynamic_cast<const Registration&>(window));
+    }
+  }
+
+  void run_kernel(Job job, Direction direction) {
+    if (gpu_moves_ == nullptr) {
+      const size_t bytes = all_moves().size_bytes();
+      expect(cudaMallocFromPoolAsync(&gpu_moves_, bytes, pool_, stream_), "allocate a list of blocks");
+      expect(cudaMemcpyAsync(gpu_moves_, all_moves().data(), bytes, cudaMemcpyHostToDevice, stream_),
+             "send a list of blocks");
+    }
+    job.planes = gpu_planes_ + (job.planes - geometry_.planes.data());
+    job.moves = static_cast<const Move*>(gpu_moves_) + (job.moves - all_moves().data());
     expect(static_cast<cudaError_t>(launch_kernel(job, direction, stream_)), "launch a kernel");
+  }
+
+  void run_engine(const Job& job, Direction direction, const Registration& arena) {
+    Batch batch(stream_);
+    for (uint64_t page = 0; page < tile_count(job, job.page_bytes_max); ++page) {
+      // Pages are neighbours by design only where the tensors interleave. Others may lie in two allocations.
+      const Plane* const plane = &job.planes[page % job.plane_count];
+      const bool is_interleaved = plane != job.planes && plane->stride_bytes > plane->page_bytes;
+      for (Tile rest = tile_at(job, direction, job.page_bytes_max, page); rest.bytes != 0;) {
+        const char* const in_arena = direction == Direction::kScatter ? rest.from : rest.to;
+        const uint64_t bytes = std::min(rest.bytes, arena.bytes_to_piece_end(in_arena));
+        batch.add({rest.to, rest.from, bytes}, is_interleaved && arena.bytes_to_piece_end(in_arena - 1) != 1);
+        rest = {rest.to + bytes, rest.from + bytes, rest.bytes - bytes};
+      }
+    }
+    batch.submit();
   }
 
   void end_layer(uint32_t layer) override {
     expect(cudaEventRecord(layer_ends_[layer].get(), stream_), "record an event");
   }
 
-  const Plane* planes_;
+  uint32_t flags_;
+  const Plane* gpu_planes_;
   cudaMemPool_t pool_;
   cudaStream_t stream_;
   std::vector<Owned<cudaEvent_t, cudaEventDestroy>> layer_ends_;
-  std::vector<Move> host_moves_;  // The source of an asynchronous copy, so it stays until the queue is idle.
-  void* moves_ = nullptr;
+  void* gpu_moves_ = nullptr;
   bool is_known_idle_ = true;
 };
 
 class CudaCopier final : public Copier {
  public:
-  CudaCopier(const Geometry& geometry, int gpu) : geometry_(geometry), gpu_(gpu) {
+  CudaCopier(const Geometry& geometry, int gpu, uint32_t flags) : geometry_(geometry), gpu_(gpu), flags_(flags) {
     enter(gpu);
     // A kernel that met any other memory would end the engine's whole context.
     for (const Plane& plane : geometry.planes) {
@@ -135,19 +169,14 @@ class CudaCopier final : public Copier {
   }
   ~CudaCopier() override { try_to_enter(gpu_); }
 
-  // Both directions go through the writable view: pinning the same pages twice would gain nothing.
-  Window open(const kvs_mapping& mapping) override {
-    enter(gpu_);
-    auto registration = std::make_shared<Registration>(gpu_, mapping.writable, mapping.size);
-    void* on_gpu = nullptr;
-    expect(cudaHostGetDevicePointer(&on_gpu, mapping.writable, 0), "map the arena");
-    return {static_cast<char*>(on_gpu), static_cast<char*>(on_gpu), std::move(registration)};
+  std::shared_ptr<const Window> open(const kvs_mapping& mapping, std::shared_ptr<const void> predecessor) override {
+    return Registration::of(mapping, gpu_, std::move(predecessor));
   }
 
   std::unique_ptr<Queue> make_queue(void* stream) override {
     if (stream == cudaStreamPerThread) throw std::runtime_error("a copy's thread cannot use cudaStreamPerThread");
     enter(gpu_);
-    return std::make_unique<CudaQueue>(geometry_, static_cast<const Plane*>(planes_.get()), pool_.get(),
+    return std::make_unique<CudaQueue>(geometry_, flags_, static_cast<const Plane*>(planes_.get()), pool_.get(),
                                        static_cast<cudaStream_t>(stream));
   }
 
@@ -178,14 +207,15 @@ class CudaCopier final : public Copier {
 
   const Geometry& geometry_;
   int gpu_;
+  uint32_t flags_;
   Owned<void*, cudaFree> planes_;
   Owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
 };
 
 }  // namespace
 
-std::unique_ptr<Copier> make_cuda_copier(const Geometry& geometry, int gpu) {
-  return std::make_unique<CudaCopier>(geometry, gpu);
+std::unique_ptr<Copier> make_cuda_copier(const Geometry& geometry, int gpu, uint32_t flags) {
+  return std::make_unique<CudaCopier>(geometry, gpu, flags);
 }
 
 }  // namespace kvside::device

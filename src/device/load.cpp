@@ -5,8 +5,6 @@
 namespace kvside::device {
 namespace {
 
-// One core checks 8 to 17 GB/s, and a GPU's link copies about 50.
-constexpr size_t kCheckThreadsMax = 8;
 // A thread takes some tens of microseconds to start, and several times that to check this much.
 constexpr uint64_t kCheckedBytesPerThreadLeast = uint64_t{2} << 20U;
 
@@ -57,7 +55,7 @@ Copy::Progress Load::step() {
   Moves moves(tensors_.geometry.groups.size());
   for (; has_next(); waiting_.pop_back()) place(waiting_.back(), result, moves);
   start_check();
-  queue(Direction::kScatter, moves, waiting_.empty());
+  queue(Direction::kScatter, std::move(moves), waiting_.empty());
   return Progress::kWorked;
 }
 
@@ -72,7 +70,7 @@ void Load::place(size_t index, const kvs_lock_result& result, Moves& moves) {
     fail(index, Error(KVS_LAYOUT_MISMATCH, "key {} of rank {} has {} bytes, but a block of group {} has {}", key, rank,
                       object.size, group, bytes));
   } else {
-    moves[group].push_back({offset_in(use_arena_of(lease_).readable, object.data), block});
+    moves[group].push_back({offset_in(use_arena_of(lease_).mapping->readable, object.data), block});
     round_.emplace_back(index, object);
   }
 }
@@ -81,13 +79,16 @@ void Load::place(size_t index, const kvs_lock_result& result, Moves& moves) {
 void Load::start_check() {
   uint64_t bytes = 0;
   for (const auto& [index, object] : round_) bytes += object.size;
-  const size_t threads = std::min<uint64_t>(kCheckThreadsMax, bytes / kCheckedBytesPerThreadLeast);
-  check_ =
-      std::async(threads == 0 ? std::launch::deferred : std::launch::async | std::launch::deferred, [this, threads] {
+  const size_t threads = std::min<uint64_t>(tensors_.check_threads, bytes / kCheckedBytesPerThreadLeast);
+  const Arena& arena = use_arena_of(lease_);
+  check_ = std::async(
+      threads == 0 ? std::launch::deferred : std::launch::async | std::launch::deferred, [this, threads, &arena] {
         std::vector<uint8_t> is_bad(round_.size());
         parallel_for(round_.size(), threads, [&](size_t i) {
           const kvs_object& object = round_[i].second;
-          is_bad[i] = kvs_checksum(object.data, object.size) != object.checksum ? 1 : 0;
+          // Through the copier's view, whose pages are mapped already.
+          const char* const data = arena.window->for_scatter + offset_in(arena.mapping->readable, object.data);
+          is_bad[i] = kvs_checksum(data, object.size) != object.checksum ? 1 : 0;
         });
         return is_bad;
       });

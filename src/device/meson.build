@@ -13,7 +13,7 @@ if nvcc.found()
     cuda_headers_dep = declare_dependency(compile_args: ['-isystem', cuda_home / 'include'])
     cuda_libraries = [cuda_home / 'lib64', cuda_home / 'lib']
   endif
-  device_sources += files('cuda.cpp')
+  device_sources += files('cuda.cpp', 'registration.cpp')
   kernel = custom_target(input: 'kernel.cu', output: 'kernel.o', depend_files: files('kernel.h', 'tiles.h'),
     command: [nvcc, '-std=c++17', '-O3', '-arch=all-major', '-Xcompiler', '-fPIC',
       '-I', meson.project_source_root() / 'src', '-c', '@INPUT@', '-o', '@OUTPUT@'])
@@ -21,6 +21,8 @@ if nvcc.found()
   cuda_dep = declare_dependency(sources: kernel, dependencies: [
     cpp.find_library('cudart_static', dirs: cuda_libraries),
     cpp.find_library('rt'), dependency('dl')])
+elif get_option('cuda').auto()
+  warning('There is no nvcc on the PATH, so this build cannot copy to or from a GPU. tools/wheel needs no nvcc.')
 endif
 
 # All but the kernels and the CUDA runtime, for which the tests have a simulation.

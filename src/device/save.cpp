@@ -66,12 +66,12 @@ void Save::gather() {
   }
   must(status);
 
-  const kvs_mapping& arena = use_arena_of(reservation_);
+  const kvs_mapping& arena = *use_arena_of(reservation_).mapping;
   Moves moves(tensors_.geometry.groups.size());
   for (size_t i = 0; i < slots.size(); ++i) {
     if (slots[i].data != nullptr) moves[group_].push_back({offset_in(arena.writable, slots[i].data), blocks_[i]});
   }
-  queue(Direction::kGather, moves, true);
+  queue(Direction::kGather, std::move(moves), true);
 }
 
 void Save::store() {

@@ -8,6 +8,8 @@ namespace kvside::device {
 namespace {
 
 constexpr size_t kHostThreadsDefault = 4;
+// One core checks 8 to 17 GB/s, and a GPU's link copies about 50.
+constexpr size_t kCheckThreadsDefault = 8;
 
 std::span<const kvs_tensor> checked_tensors(const kvs_device_options& options) {
   const std::span tensors = need(options.tensors, options.tensor_count, "tensors");
@@ -34,34 +36,46 @@ std::span<const kvs_tensor> checked_tensors(const kvs_device_options& options) {
 }
 
 std::unique_ptr<Copier> make_copier(const Geometry& geometry, const kvs_device_options& options) {
+  if ((options.flags & KVS_DEVICE_COPY_ENGINE) != 0 && (options.flags & KVS_DEVICE_COPY_KERNEL) != 0) {
+    throw Error(KVS_INVALID, "a device copies with the copy engine or with a kernel, not with both");
+  }
   if ((options.flags & KVS_DEVICE_CUDA) == 0) {
     return make_host_copier(geometry, options.copy_threads != 0 ? options.copy_threads : kHostThreadsDefault);
   }
 #if KVSIDE_CUDA
-  return make_cuda_copier(geometry, static_cast<int>(options.cuda_device));
+  return make_cuda_copier(geometry, static_cast<int>(options.cuda_device), options.flags);
 #else
-  throw Error(KVS_INVALID, "libkvside-device was built without CUDA; build it where nvcc is on the PATH");
+  throw Error(
+      KVS_INVALID,
+      "this kvside was built without CUDA; install the wheel of tools/wheel, or build where nvcc is on the PATH");
 #endif
 }
 
 }  // namespace
 
 Tensors::Tensors(kvs_client* arena_client, const kvs_device_options& options)
-    : client(arena_client), geometry(checked_tensors(options)), copier(make_copier(geometry, options)) {
+    : client(arena_client),
+      geometry(checked_tensors(options)),
+      copier(make_copier(geometry, options)),
+      check_threads(options.copy_threads != 0 ? options.copy_threads : kCheckThreadsDefault) {
   arena_of(0);
 }
 
 std::shared_ptr<const Arena> Tensors::arena_of(kvs_id id) {
-  auto arena = std::make_shared<Arena>();
-  const kvs_mapping* mapping = nullptr;
-  must(kvs_hold_mapping(client, id, &mapping));
-  arena->mapping.reset(mapping);
+  const auto hold = [&](kvs_id holder) {
+    auto arena = std::make_shared<Arena>();
+    const kvs_mapping* mapping = nullptr;
+    must(kvs_hold_mapping(client, holder, &mapping));
+    arena->mapping.reset(mapping);
+    return arena;
+  };
   const std::scoped_lock guard(mutex_);
-  if (last_arena_ == nullptr || last_arena_->mapping->writable != mapping->writable) {
-    arena->window = copier->open(*mapping);
-    last_arena_ = std::move(arena);
-  }
-  return last_arena_;
+  const std::shared_ptr<Arena> arena = hold(id);
+  if (newest_arena_ != nullptr && newest_arena_->mapping->writable == arena->mapping->writable) return newest_arena_;
+  const bool is_newest = id == 0 || hold(0)->mapping->writable == arena->mapping->writable;
+  arena->window = copier->open(*arena->mapping, is_newest ? std::move(newest_arena_) : nullptr);
+  if (is_newest) newest_arena_ = arena;
+  return arena;
 }
 
 const Geometry::Group& Tensors::group(uint32_t index) const {

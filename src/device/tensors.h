@@ -19,7 +19,7 @@ inline uint64_t offset_in(const void* mapping, const void* data) {
 // A mapping that the copier can reach. The window closes before the mapping can go.
 struct Arena {
   std::unique_ptr<const kvs_mapping, void (*)(const kvs_mapping*)> mapping{nullptr, kvs_release_mapping};
-  Window window{};
+  std::shared_ptr<const Window> window;
 };
 
 // An engine's tensors, and the way between them and a client's arena.
@@ -27,7 +27,7 @@ class Tensors {
  public:
   Tensors(kvs_client* arena_client, const kvs_device_options& options);
 
-  // That of a lease or reservation. The last one stays open, so it is registered only once.
+  // That of a lease or reservation, or for 0 the client's newest. The newest stays open, so it is registered only once.
   std::shared_ptr<const Arena> arena_of(kvs_id id);
   // Throws unless there is such a group.
   [[nodiscard]] const Geometry::Group& group(uint32_t index) const;
@@ -36,10 +36,11 @@ class Tensors {
   kvs_client* const client;
   const Geometry geometry;
   const std::unique_ptr<Copier> copier;
+  const size_t check_threads;
 
  private:
   std::mutex mutex_;
-  std::shared_ptr<const Arena> last_arena_;
+  std::shared_ptr<const Arena> newest_arena_;
 };
 
 }  // namespace kvside::device

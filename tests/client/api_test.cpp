@@ -6,6 +6,7 @@
 #include <set>
 #include <thread>
 
+#include "base/memory.h"
 #include "support/harness.h"
 
 namespace kvside::test {
@@ -484,6 +485,26 @@ TEST_F(Api, AnUnknownReportNamesTheKnownOnes) {
   char* json = &unset;
   EXPECT_TRUE(is_refused(kvs_report(raw_, "weather", &json), KVS_INVALID, "stats, namespaces"));
   EXPECT_EQ(json, nullptr);
+}
+
+TEST(Prefault, ASparseClientMapsNoPageOfWhatItLocks) {
+  const Sidecar sidecar({"--size=16MiB", "--small-pages"});
+  Client(sidecar.dir()).store({"k"}, 8 * kMiB);
+  for (const uint32_t flags : {0U, KVS_CONNECT_SPARSE}) {
+    const kvs_options options{sizeof options, flags};
+    kvs_client* client = nullptr;
+    kvs_namespace* space = nullptr;
+    check(kvs_connect(sidecar.dir().c_str(), &options, &client));
+    check(kvs_open_namespace(client, "default", nullptr, &space));
+    const kvs_bytes key{"k", 1};
+    const kvs_query query{sizeof query, 0, &space, 1, &key, 1};
+    kvs_id lease = 0;
+    check(kvs_lock(client, &query, &lease));
+    const uint64_t mapped = kib_after("/proc/self/smaps_rollup", "Pss_Shmem:");
+    EXPECT_EQ(mapped > 2 * kMiB, flags == 0) << mapped;
+    kvs_close_namespace(space);
+    kvs_close(client);
+  }
 }
 
 }  // namespace

@@ -315,6 +315,64 @@ def test_a_prefix_whose_loads_all_fail_is_tried_once(start, sidecar, neighbour):
     assert_nothing_is_held(engine, neighbour)
 
 
+def test_engines_on_one_node_share_the_bound_on_their_locks(start, sidecar):
+    prompts, share = [[prompt(3 * BLOCK + 15, 100 * engine + seed) for seed in range(40)] for engine in range(3)], 0.002
+    engines = [start(num_gpu_blocks_override=20, extra={"lock_share": share}) for _ in prompts]
+    for engine, own in zip(engines, prompts, strict=True):
+        for each in own:
+            engine.ask(each, 1)
+        engine.answers.clear()
+        for each in own:
+            engine.submit(each, 4)
+    most, bound = 0, share * stat(sidecar, "bytes_capacity")
+    with sidecar.connect(timeout=60) as client:
+        while busy := [engine for engine in engines if engine.scheduler.has_requests()]:
+            for engine in busy:
+                engine.step()
+                locks = [each for each in client.report("leases")["leases"] if each["holder"] == "vllm scheduler"]
+                most = max(most, sum(each["objects"] for each in locks) * OBJECT_BYTES)
+    assert all(answer.cached == 3 * BLOCK for engine in engines for answer in engine.answers.values())
+    assert bound / 2 < most <= bound + len(engines) * 3 * OBJECT_BYTES
+
+
+def test_requests_go_on_uncached_until_the_arena_is_registered(start, sidecar, monkeypatch):
+    tokens = start().ask(PROMPT).tokens
+    progress, logged = [1 << 30, 4 << 30], []
+    monkeypatch.setattr("kvside.device.Device.registration", lambda _: tuple(progress))
+    monkeypatch.setattr("kvside.vllm.readiness.log.info", lambda text, *values: logged.append(text % values))
+    engine, objects = start(), stat(sidecar, "objects")
+    assert engine.ask(PROMPT).tokens == tokens
+    engine.ask(prompt(3 * BLOCK, seed=1))
+    assert engine.counter("kvside_loaded_bytes") == 0 and stat(sidecar, "objects") == objects
+    assert_nothing_is_held(engine, sidecar)
+    wait_until(lambda: any("1.0 of 4.0 GiB" in line for line in logged))
+
+    progress[0] = progress[1]
+    wait_until(lambda: any("registered 4.0 GiB" in line for line in logged))
+    answer = engine.ask(PROMPT)
+    assert (answer.tokens, answer.cached) == (tokens, WHOLE)
+
+
+def test_a_device_that_cannot_open_is_reported_once(start, sidecar, monkeypatch):
+    def refuse(*_):
+        attempts.append(1)
+        raise kvside.errors.SystemFailedError("no driver")
+
+    attempts, logged = [], []
+    monkeypatch.setattr("kvside.vllm.readiness.Device", refuse)
+    with pytest.raises(kvside.Error, match="no driver"):
+        start()
+
+    monkeypatch.setattr("kvside.vllm.readiness.log.error", lambda text, *values: logged.append(text % values))
+    sidecar.stop()
+    engine = start(extra={"timeout": 0.5})
+    sidecar.start()
+    wait_until(lambda: logged)
+    for seed in range(3):
+        engine.ask(prompt(3 * BLOCK, seed))
+    assert len(attempts) == 2 and len(logged) == 1 and "no driver" in logged[0]
+
+
 def test_a_thousand_requests_wait(start, sidecar, neighbour):
     prompts, share = [prompt(3 * BLOCK + 15, seed) for seed in range(1000)], 0.002
     first = start()

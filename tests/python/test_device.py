@@ -1,7 +1,11 @@
-"""kvside.device. The library's own tests are in device_test.cpp."""
+"""kvside.device. The library's own tests are in tests/device."""
 
 import gc
+import os
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,3 +112,27 @@ def test_a_load_that_is_refused_leaves_its_lease():
 def test_tensors_that_are_not_paged_are_refused(client, layers, cause):
     with pytest.raises(kvside.InvalidError, match=cause):
         Device(client, layers)
+
+
+def check_gpu(*arguments, sabotage=""):
+    tools = Path(__file__).parents[2] / "tools"
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    script = f"import sys; sys.path.insert(0, {str(tools)!r}); {sabotage}; import gpu.__main__"
+    command = [sys.executable, "-c", script] if sabotage else [tools / "check-gpu"]
+    variables = os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    return subprocess.run([*command, *arguments], env=variables, capture_output=True, text=True)
+
+
+def test_check_gpu_runs_all_its_parts_on_the_cpu():
+    outcome = check_gpu("--cpu")
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    for part in "16 layouts", "all registered after", "8KiB default", "256 tokens: the same", "kvside.transformers":
+        assert part in outcome.stdout
+
+
+def test_check_gpu_finds_blocks_that_are_misplaced_and_says_when_there_is_no_gpu():
+    reverse = "import kvside.device as d; P = d.Part; d.Part = lambda k, b, *r, **o: P(k, [*b[1:], b[0]], *r, **o)"
+    outcome = check_gpu("--cpu", "--only=bytes", sabotage=reverse)
+    assert outcome.returncode == 1 and "WRONG: a load of layout 0" in outcome.stdout
+    outcome = check_gpu()
+    assert outcome.returncode == 2 and ("no usable GPU" in outcome.stderr or "without CUDA" in outcome.stderr)

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <sys/mman.h>
 
+#include <condition_variable>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -43,10 +44,22 @@ struct Simulation {
   std::list<CUstream_st> streams{1};
   std::span<const char> gpu_memory;
   std::map<const char*, size_t> allocations;
-  // The GPU has an address of its own for each registered range, which ends with the registration.
-  std::map<void*, std::span<char>> aliases;
+  std::map<const char*, size_t, std::greater<>> registered;
+  std::condition_variable resumed;
   kvside::test::cuda::Counts counts;
-  int launches_left = -1;
+  int launches_left = -1, pieces_to_pause = -1, pieces_to_failure = -1;
+
+  // The bytes from this address to the end of its registration.
+  [[nodiscard]] size_t registered_from(const void* address) const {
+    const auto* const at = static_cast<const char*>(address);
+    const auto found = registered.lower_bound(at);
+    return found != registered.end() && at < found->first + found->second ? found->first + found->second - at : 0;
+  }
+  [[nodiscard]] bool is_registered(const char* data, size_t size) const {
+    size_t done = 0;
+    while (done < size && registered_from(data + done) != 0) done += registered_from(data + done);
+    return done >= size;
+  }
 
   CUstream_st& stream(void* handle) {
     return handle == nullptr || handle == cudaStreamPerThread ? streams.front() : *static_cast<CUstream_st*>(handle);
@@ -82,9 +95,15 @@ void set_gpu_memory(std::span<const char> memory) {
 void fail_launch_after(int launches) {
   locked([&] { simulation.launches_left = launches; });
 }
+void pause_registration_after(int pieces) {
+  locked([&] { simulation.pieces_to_pause = pieces; });
+  simulation.resumed.notify_all();
+}
+void fail_registration_after(int pieces) {
+  locked([&] { simulation.pieces_to_failure = pieces; });
+}
 Counts counts() {
   const std::scoped_lock guard(simulation.mutex);
-  simulation.counts.registered = simulation.aliases.size();
   return simulation.counts;
 }
 
@@ -93,7 +112,12 @@ Counts counts() {
 int kvside::device::launch_kernel(const Job& job, Direction direction, void* stream) {
   const std::scoped_lock guard(simulation.mutex);
   if (simulation.launches_left-- == 0) return cudaErrorLaunchFailure;
+  ++simulation.counts.launches;
   simulation.stream(stream).add([=] {
+    for (uint64_t page = 0; job.move_count != 0 && page < tile_count(job, job.page_bytes_max); ++page) {
+      const Tile tile = tile_at(job, direction, job.page_bytes_max, page);
+      if (!simulation.is_registered(direction == Direction::kScatter ? tile.from : tile.to, tile.bytes)) std::abort();
+    }
     for (uint32_t thread = 0; thread < kKernelThreads; ++thread) run_kernel_thread(job, direction, thread);
   });
   return cudaSuccess;
@@ -113,23 +137,30 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 }
 
 cudaError_t cudaHostRegister(void* ptr, size_t size, unsigned /*flags*/) {
-  const std::scoped_lock guard(simulation.mutex);
-  if (simulation.aliases.contains(ptr)) return cudaErrorHostMemoryAlreadyRegistered;
-  void* const alias = mremap(ptr, 0, size, MREMAP_MAYMOVE);
-  if (alias == MAP_FAILED) return cudaErrorInvalidValue;
-  simulation.aliases[ptr] = {static_cast<char*>(alias), size};
+  constexpr size_t kRefusedBytes = size_t{512} << 30U;
+  std::unique_lock guard(simulation.mutex);
+  simulation.resumed.wait(guard, [] { return simulation.pieces_to_pause != 0; });
+  --simulation.pieces_to_pause;
   ++simulation.counts.registrations;
+  const auto* const data = static_cast<char*>(ptr);
+  const auto before_end = simulation.registered.upper_bound(data + size);
+  if (before_end != simulation.registered.end() && before_end->first + before_end->second > data) {
+    return cudaErrorHostMemoryAlreadyRegistered;
+  }
+  if (size >= kRefusedBytes || simulation.pieces_to_failure-- == 0) return cudaErrorMemoryAllocation;
+  simulation.registered[data] = size;
+  simulation.counts.registered_bytes += size;
   return cudaSuccess;
 }
 cudaError_t cudaHostGetDevicePointer(void** device, void* host, unsigned /*flags*/) {
-  return locked([&] { *device = simulation.aliases.at(host).data(); });
+  return locked([&] { *device = simulation.registered_from(host) != 0 ? host : nullptr; });
 }
 cudaError_t cudaHostUnregister(void* ptr) {
   return locked([&] {
-    const std::span<char> alias = simulation.aliases.at(ptr);
-    if (msync(ptr, alias.size(), MS_ASYNC) != 0) std::abort();  // It was unmapped while it was registered.
-    munmap(alias.data(), alias.size());
-    simulation.aliases.erase(ptr);
+    const size_t size = simulation.registered.at(static_cast<char*>(ptr));
+    if (msync(ptr, size, MS_ASYNC) != 0) std::abort();  // It was unmapped while it was registered.
+    simulation.registered.erase(static_cast<char*>(ptr));
+    simulation.counts.registered_bytes -= size;
   });
 }
 
@@ -164,13 +195,26 @@ cudaError_t cudaMemPoolDestroy(cudaMemPool_t pool) {
   return count_resource(-1);
 }
 
-cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpyKind /*kind*/, cudaStream_t stream) {
-  return locked([&] { simulation.stream(stream).add([=] { std::memcpy(dst, src, count); }); });
-}
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  *stream = static_cast<cudaStream_t>(kvside::test::cuda::new_stream());
+cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpyKind kind, cudaStream_t stream) {
+  const std::scoped_lock guard(simulation.mutex);
+  // A range may not leave the registration in which it begins.
+  const size_t registered = std::max(simulation.registered_from(dst), simulation.registered_from(src));
+  if ((registered != 0 || kind == cudaMemcpyDefault) && registered < count) return cudaErrorInvalidValue;
+  simulation.counts.engine_ranges += registered != 0 ? 1 : 0;
+  simulation.stream(stream).add([=] { std::memcpy(dst, src, count); });
   return cudaSuccess;
 }
+#if CUDART_VERSION >= 13000
+cudaError_t cudaMemcpyBatchAsync(void* const* dsts, const void* const* srcs, const size_t* sizes, size_t count,
+                                 cudaMemcpyAttributes* /*attributes*/, size_t* /*firsts*/, size_t /*attribute_count*/,
+                                 cudaStream_t stream) {
+  cudaError_t error = count == 0 || stream == nullptr ? cudaErrorInvalidValue : cudaSuccess;
+  for (size_t i = 0; i < count && error == cudaSuccess; ++i) {
+    error = cudaMemcpyAsync(dsts[i], srcs[i], sizes[i], cudaMemcpyDefault, stream);
+  }
+  return error;
+}
+#endif
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return locked([&] { simulation.stream(stream).run_to(simulation.stream(stream).queued); });
 }

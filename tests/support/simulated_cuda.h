@@ -1,5 +1,6 @@
 // A stand-in for the CUDA runtime, over host memory, so that the CUDA path's own logic runs with no GPU. A stream does
-// its work as late as CUDA allows, and a kernel runs its threads one after the other.
+// its work as late as CUDA allows, and a kernel runs its threads one after the other. It refuses what the real runtime
+// is known to refuse, and aborts where a kernel would touch host memory that is not registered.
 #pragma once
 
 #include <cstddef>
@@ -17,9 +18,13 @@ void set_gpu_memory(std::span<const char> memory);
 // The next launch after this many fails.
 void fail_launch_after(int launches);
 
+// After this many more pieces, each registration waits. A negative number lets all go on.
+void pause_registration_after(int pieces);
+void fail_registration_after(int pieces);
+
 struct Counts {
-  size_t registrations = 0;  // Ever.
-  size_t registered = 0;
+  size_t registrations = 0, launches = 0, engine_ranges = 0;  // Ever, with the registrations that failed.
+  size_t registered_bytes = 0;
   size_t resources = 0;  // Allocations, events and pools that exist.
 };
 Counts counts();

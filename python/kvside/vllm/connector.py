@@ -1,13 +1,11 @@
 """vLLM's hooks, each passed to the half that it belongs to."""
 
 import sys
-from contextlib import suppress
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -21,6 +19,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from .._vllm_plugin import register
 from .messages import Saved, Shard, Step
 from .metrics import Counts, Metrics
 from .scheduler import Scheduler
@@ -30,9 +29,7 @@ from .worker import Worker
 
 Finished = tuple[bool, dict[str, Any] | None]
 
-# A MultiConnector finds the class of a child's counters by its name alone.
-with suppress(ValueError):  # The engine's caller has done this already.
-    KVConnectorFactory.register_connector("KvsideConnector", __name__, "KvsideConnector")
+register()  # For an engine that names this module, and whose VLLM_PLUGINS leaves kvside out.
 
 
 class KvsideConnector(KVConnectorBase_V1, SupportsHMA):

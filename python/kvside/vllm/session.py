@@ -92,7 +92,8 @@ class Session:
 
     def _probe(self) -> None:
         if self._client is None:
-            self._client = connect(self._settings.dir, timeout=self._settings.timeout, name=self._name)
+            # The scheduler reads no object, and a worker only those of its own rank.
+            self._client = connect(self._settings.dir, timeout=self._settings.timeout, name=self._name, sparse=True)
         self._client.ping()
         self._attach(self._client)
         if self._trouble:

@@ -13,17 +13,19 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ..client import Client, Namespace
-from ..device import Copy, Device, Layer, Part
+from ..device import Copy, Layer, Part
 from ..errors import Error, Status
 from ..holds import Lease
 from .adapters import Adapters
 from .identity import describe_shard
 from .messages import Adapter, Load, Saved, Step
 from .metrics import Counts
+from .readiness import Readiness
 from .session import Session, log
 from .settings import Settings
 from .weights import Weights
 
+NOT_READY = "the device is not ready"
 HALVES: "WeakValueDictionary[int, Worker]" = WeakValueDictionary()  # Of this process, for the scheduler's calls.
 
 
@@ -43,7 +45,7 @@ class Worker:
         self._replicas, self._counts = cache.kv_tp_replicas, counts
         pages = [[part for layer in layers.values() for part in _pages(layer, cache.num_blocks)] for layers in groups]
         # The engine waits for no single layer, so all those of a group go in one copy.
-        self._layers = [Layer(tensors, group) for group, tensors in enumerate(pages)]
+        self._readiness = Readiness(rank, [Layer(tensors, group) for group, tensors in enumerate(pages)])
         sizes = [sum(tensor[0].nbytes for tensor in tensors) for tensors in pages]
         self.shard = describe_shard(config, cache, groups, index, sizes)
         self._rank, self._steps_ahead = rank, config.max_concurrent_batches
@@ -54,7 +56,6 @@ class Worker:
         self._distrusted: dict[Adapter, int] = {}  # Up to this step, which the scheduler planned before it knew.
         # An engine in its caller's process goes to sleep with no further step, and frees the memory that a save reads.
         self._waits_for_saves = config.model_config.enable_sleep_mode and not envs.VLLM_ENABLE_V1_MULTIPROCESSING
-        self._device: Device | None = None
         self._joining: dict[str, tuple[Load, Future[Lease]]] = {}
         self._loading: dict[str, tuple[Load, Copy]] = {}
         self._aborted: set[str] = set()
@@ -62,14 +63,18 @@ class Worker:
         self._saved: list[int] = []
         self._results = KVConnectorTransferResults()
         self._session = Session(settings, f"vllm worker {rank}", self._attach)
+        if failure := self._readiness.failure:
+            self.close()
+            raise failure
         HALVES[place_of(config)] = self
 
     def _attach(self, client: Client) -> None:
-        self._device = self._device or Device(client, self._layers)
+        self._readiness.open(client)
         if name := self._namespace:
             self._space = client.namespace(name, self.shard.layout)
 
     def close(self) -> None:
+        self._readiness.close()
         self._session.close()
 
     def take_over(self, earlier: "Worker") -> None:
@@ -121,8 +126,11 @@ class Worker:
             parts = [Part(keys, blocks, self.shard.index, group) for group, (keys, blocks) in load.groups.items()]
             try:
                 joined = lease.result()
-                assert self._device
-                self._loading[request_id] = load, self._device.load(joined, parts)
+                if device := self._readiness.device():
+                    self._loading[request_id] = load, device.load(joined, parts)
+                else:
+                    joined.unlock(wait=False)
+                    self._end_load(load, NOT_READY)
             except Error as error:
                 self._end_load(load, str(error))
 
@@ -145,18 +153,16 @@ class Worker:
         copies = self._saving[step.number] = []
         if has_raised:
             return
-        space = self._current_space()
+        space, device = self._current_space(), self._readiness.device()
         for save in step.saves:
             if save.turn % self._replicas != self._replica or save.adapter in self._distrusted:
                 continue
-            if not (self._session.up and self._device and space):
+            if not (self._session.up and device and space):
                 self._counts.add("failed_saves")
                 continue
             parent, chained = save.parent or b"", save.parent is not None
             try:
-                copy = self._device.save(
-                    space, save.keys, save.blocks, group=save.group, parent=parent, chained=chained
-                )
+                copy = device.save(space, save.keys, save.blocks, group=save.group, parent=parent, chained=chained)
                 copies.append((save.group, copy))
                 copy.commit()
             except Error as error:
@@ -222,7 +228,8 @@ class Worker:
             sizes = self.shard.object_bytes
             self._counts.add("loaded_bytes", sum(len(keys) * sizes[group] for group, (keys, _) in load.groups.items()))
         else:
-            log.warning("kvside: the load for request %r failed: %s", load.request_id, failure)
+            write = log.debug if failure == NOT_READY else log.warning  # The log has that cause once already.
+            write("kvside: the load for request %r failed: %s", load.request_id, failure)
             self._results.failed_recving.add(load.request_id)
 
     def _fail_save(self, cause: str) -> None:

@@ -1,129 +1,12 @@
-// libkvside-device with real sidecars: the CPU path, and the CUDA path on a simulated runtime.
-#include <kvside_device.h>
-
+// Loads and saves with real sidecars: the CPU path, and each way to copy on a simulated CUDA runtime.
 #include <numeric>
 #include <random>
 
-#include "support/harness.h"
-#include "support/simulated_cuda.h"
+#include "support/paged_engine.h"
 #include "ucx/wire.h"
 
-namespace kvside::test {
+namespace kvside::test::paged {
 namespace {
-
-using Blocks = std::vector<uint32_t>;
-using Placements = std::vector<kvs_placement>;
-using Statuses = std::vector<kvs_status>;
-using CopyHandle = std::unique_ptr<kvs_copy, void (*)(kvs_copy*)>;
-
-constexpr uint32_t kEngineBlocks = 8;
-constexpr uint32_t kLongMs = 30000;
-
-struct Page {
-  size_t bytes;
-  uint32_t layer, group = 0;
-  size_t gap = 0;
-};
-
-// Paged tensors of random bytes, and a device over them.
-class Engine {
- public:
-  Engine(const Client& client, uint32_t flags, const std::vector<Page>& pages) : client_(client) {
-    size_t size = 0;
-    for (const Page& page : pages) size += (page.bytes + page.gap) * kEngineBlocks;
-    memory = pattern(std::to_string(random_id()), size);
-    char* next = memory.data();
-    for (const Page& page : pages) {
-      tensors_.push_back({next, page.bytes + page.gap, page.bytes, kEngineBlocks, page.layer, page.group});
-      next += (page.bytes + page.gap) * kEngineBlocks;
-    }
-#if KVSIDE_CUDA
-    cuda::set_gpu_memory(memory);
-    stream = cuda::new_stream();
-#endif
-    const kvs_device_options options{sizeof options, flags, tensors_.data(), tensors_.size()};
-    EXPECT_EQ(kvs_device_open(client.get(), &options, &device), KVS_OK) << kvs_device_last_error();
-  }
-  Engine(const Engine&) = delete;
-  Engine& operator=(const Engine&) = delete;
-  ~Engine() { kvs_device_close(device); }
-
-  [[nodiscard]] size_t object_bytes(uint32_t group = 0) const { return kvs_device_object_bytes(device, group); }
-  [[nodiscard]] std::string block(uint32_t number, uint32_t group = 0) const {
-    std::string object;
-    for (const kvs_tensor& tensor : tensors_) {
-      if (tensor.group == group) object += memory.substr(offset(tensor, number), tensor.page_bytes);
-    }
-    return object;
-  }
-  // What `before` would be with this object in a block.
-  [[nodiscard]] std::string with(std::string before, std::string_view object, uint32_t number, uint32_t group) const {
-    for (const kvs_tensor& tensor : tensors_) {
-      if (tensor.group != group) continue;
-      object.copy(&before[offset(tensor, number)], tensor.page_bytes);
-      object.remove_prefix(tensor.page_bytes);
-    }
-    return before;
-  }
-
-  [[nodiscard]] CopyHandle load(kvs_id lease, const Placements& placements) const {
-    kvs_copy* copy = nullptr;
-    EXPECT_EQ(kvs_load(device, lease, placements.data(), placements.size(), stream, &copy), KVS_OK);
-    return {copy, kvs_copy_close};
-  }
-  // Key i goes to block i.
-  [[nodiscard]] CopyHandle load(const Words& keys, uint32_t flags = 0) const {
-    Placements placements;
-    for (uint32_t key = 0; key < keys.size(); ++key) placements.push_back({.key = key, .block = key});
-    return load(lock(keys, flags), placements);
-  }
-  [[nodiscard]] kvs_id lock(const Words& keys, uint32_t flags = 0) const {
-    const std::vector<kvs_bytes> bytes = views(keys);
-    const kvs_query query = client_.query(bytes, flags);
-    kvs_id lease = 0;
-    check(kvs_lock(client_.get(), &query, &lease));
-    return lease;
-  }
-  [[nodiscard]] CopyHandle save(const Words& keys, const Blocks& blocks, uint32_t group = 0) const {
-    const std::vector<kvs_bytes> bytes = views(keys);
-    const kvs_batch batch = client_.batch(bytes);
-    kvs_copy* copy = nullptr;
-    EXPECT_EQ(kvs_save(device, &batch, group, blocks.data(), stream, &copy), KVS_OK);
-    return {copy, kvs_copy_close};
-  }
-
-  std::string memory;
-  kvs_device* device = nullptr;
-  void* stream = nullptr;
-
- private:
-  [[nodiscard]] size_t offset(const kvs_tensor& tensor, uint32_t number) const {
-    return static_cast<const char*>(tensor.data) - memory.data() + number * tensor.stride_bytes;
-  }
-
-  const Client& client_;
-  std::vector<kvs_tensor> tensors_;
-};
-
-Statuses ended(const CopyHandle& copy, size_t blocks) {
-  Statuses statuses(blocks, KVS_RUNNING);
-  const kvs_status first = kvs_copy_wait(copy.get(), kLongMs, statuses.data());
-  const auto failed = std::ranges::find_if(statuses, [](kvs_status one) { return one != KVS_OK && one != KVS_EXISTS; });
-  EXPECT_EQ(first, failed != statuses.end() ? *failed : KVS_OK);
-  return statuses;
-}
-
-Statuses committed(const CopyHandle& copy, size_t blocks) {
-  EXPECT_EQ(kvs_copy_commit(copy.get()), KVS_OK);
-  return ended(copy, blocks);
-}
-
-testing::AssertionResult refuses(kvs_status status, kvs_status expected, const std::string& cause) {
-  if (status != expected) return testing::AssertionFailure() << "the status is " << kvs_status_name(status);
-  return contains(kvs_device_last_error(), cause);
-}
-
-const std::vector<Page> kTwoLayers{{4 * kKiB, 0}, {4 * kKiB, 1}};
 
 class DeviceTest : public testing::TestWithParam<uint32_t> {
  protected:
@@ -131,8 +14,12 @@ class DeviceTest : public testing::TestWithParam<uint32_t> {
   Client client_{sidecar_.dir()};
 };
 
-const auto kPaths = testing::Range(0U, KVSIDE_CUDA ? 2U : 1U);
-const auto kPathName = [](const auto& path) { return path.param == KVS_DEVICE_CUDA ? "SimulatedCuda" : "Cpu"; };
+const auto kPaths = testing::ValuesIn(
+    KVSIDE_CUDA ? Blocks{0, KVS_DEVICE_CUDA | KVS_DEVICE_COPY_ENGINE, KVS_DEVICE_CUDA | KVS_DEVICE_COPY_KERNEL}
+                : Blocks{0});
+const auto kPathName = [](const auto& path) {
+  return std::array{"Cpu", "SimulatedEngine", "SimulatedKernel"}.at(path.index);
+};
 INSTANTIATE_TEST_SUITE_P(Paths, DeviceTest, kPaths, kPathName);
 
 TEST_P(DeviceTest, AnyGeometrySavesAndLoadsExactlyItsPages) {
@@ -169,6 +56,15 @@ TEST_P(DeviceTest, AnyGeometrySavesAndLoadsExactlyItsPages) {
     ASSERT_TRUE(target.memory == expected);
   }
   EXPECT_TRUE(settles(sidecar_));
+}
+
+TEST_P(DeviceTest, ObjectsMayLieAcrossThePiecesOfARegistration) {
+  const std::vector<Page> pages{{700 * kKiB, 0}, {900 * kKiB + 1, 1}};
+  const Engine source(client_, GetParam(), pages), target(client_, GetParam(), pages);
+  const Words keys = numbered("k", kEngineBlocks);
+  ASSERT_EQ(committed(source.save(keys, {0, 1, 2, 3, 4, 5, 6, 7}), keys.size()), Statuses(keys.size(), KVS_OK));
+  ASSERT_EQ(ended(target.load(keys), keys.size()), Statuses(keys.size(), KVS_OK));
+  EXPECT_TRUE(target.memory == source.memory);
 }
 
 TEST_P(DeviceTest, ADamagedObjectFailsItsBlockAloneAndIsStoredAnew) {
@@ -337,7 +233,7 @@ TEST_P(DeviceTest, BadCallsNameTheirCause) {
   EXPECT_TRUE(refuses(open({{bytes.data(), 8, 8, 2, 1}}), KVS_INVALID, "layer 1"));
   EXPECT_TRUE(refuses(open({{bytes.data(), 8, 8, 2, 0}, {bytes.data(), 8, 8, 2, 2}}), KVS_INVALID, "layer 2"));
   EXPECT_TRUE(refuses(open({{bytes.data(), 8, 8, 2, 0, 1}}), KVS_INVALID, "group 1"));
-  if (GetParam() == KVS_DEVICE_CUDA) {
+  if (GetParam() != 0) {
     EXPECT_TRUE(refuses(open({{bytes.data(), 8, 8, 2}}), KVS_SYSTEM, "not in the memory of GPU 0"));
   }
 }
@@ -411,94 +307,5 @@ TEST_P(DevicePullTest, ACancelEndsThePull) {
   EXPECT_TRUE(settles(near_));
 }
 
-#if KVSIDE_CUDA
-class DeviceStreamTest : public testing::Test {
- protected:
-  Sidecar sidecar_{{"--size", "4MiB"}};
-  Client client_{sidecar_.dir()};
-  Engine engine_{client_, KVS_DEVICE_CUDA, kTwoLayers};
-};
-
-TEST_F(DeviceStreamTest, TheEngineWaitsForOneLayerAndTheLeaseForAll) {
-  client_.store({"a"}, 8 * kKiB);
-  const std::string object = pattern("a", 8 * kKiB), before = engine_.block(0);
-  void* const compute = cuda::new_stream();
-  cuda::pause(engine_.stream, true);
-  const CopyHandle load = engine_.load({"a"});
-  ASSERT_EQ(kvs_copy_wait_layer(load.get(), 0, compute, kLongMs), KVS_OK);
-  cuda::synchronize(compute);
-  EXPECT_TRUE(engine_.block(0) == object.substr(0, 4 * kKiB) + before.substr(4 * kKiB));
-
-  check(kvs_copy_cancel(load.get()));
-  EXPECT_EQ(kvs_copy_wait(load.get(), 50, nullptr), KVS_RUNNING);
-  EXPECT_EQ(client_.stat("leases"), 1);
-  cuda::pause(engine_.stream, false);
-  EXPECT_EQ(ended(load, 1), Statuses{KVS_OK});
-  EXPECT_TRUE(engine_.block(0) == object);
-  EXPECT_TRUE(settles(sidecar_));
-}
-
-TEST_F(DeviceStreamTest, ACommitWaitsForTheStream) {
-  cuda::pause(engine_.stream, true);
-  const CopyHandle save = engine_.save({"a"}, {4});
-  check(kvs_copy_commit(save.get()));
-  ASSERT_EQ(kvs_copy_wait_layer(save.get(), 1, cuda::new_stream(), kLongMs), KVS_OK);
-  EXPECT_EQ(kvs_copy_wait(save.get(), 50, nullptr), KVS_RUNNING);
-  EXPECT_EQ(client_.lookup({"a"}), 0);
-  cuda::pause(engine_.stream, false);
-  EXPECT_EQ(ended(save, 1), Statuses{KVS_OK});
-  EXPECT_TRUE(client_.read("a") == engine_.block(4));
-}
-
-TEST_F(DeviceStreamTest, ALaunchThatFailsFailsEveryBlockAndLeavesNothingQueued) {
-  client_.store({"a", "b"}, 8 * kKiB);
-  const size_t resources = cuda::counts().resources;
-  cuda::fail_launch_after(1);
-  EXPECT_EQ(ended(engine_.load({"a", "b"}), 2), Statuses(2, KVS_SYSTEM));
-  EXPECT_TRUE(contains(kvs_device_last_error(), "CUDA cannot launch a kernel"));
-  const std::string after = engine_.memory;
-  cuda::synchronize(engine_.stream);
-  EXPECT_TRUE(engine_.memory == after);
-
-  cuda::fail_launch_after(1);
-  EXPECT_EQ(committed(engine_.save({"c"}, {0}), 1), Statuses{KVS_SYSTEM});
-  EXPECT_EQ(client_.lookup({"c"}), 0);
-  EXPECT_EQ(cuda::counts().resources, resources);
-  EXPECT_TRUE(settles(sidecar_));
-}
-
-TEST_F(DeviceStreamTest, EachMappingIsRegisteredOnceAndNoLongerThanItIsUsed) {
-  const size_t before = cuda::counts().registrations;
-  {
-    const Engine second(client_, KVS_DEVICE_CUDA, kTwoLayers);
-    EXPECT_EQ(committed(second.save({"a"}, {0}), 1), Statuses{KVS_OK});
-  }
-  EXPECT_EQ(ended(engine_.load({"a"}), 1), Statuses{KVS_OK});
-  EXPECT_EQ(cuda::counts().registrations, before);
-
-  sidecar_.flags = {"--size", "8MiB"};
-  sidecar_.restart();
-  EXPECT_EQ(committed(engine_.save({"b"}, {1}), 1), Statuses{KVS_OK});
-  EXPECT_EQ(ended(engine_.load({"b"}), 1), Statuses{KVS_OK});
-  EXPECT_TRUE(engine_.block(0) == engine_.block(1));
-  EXPECT_EQ(cuda::counts().registrations, before + 1);
-  EXPECT_EQ(cuda::counts().registered, 1);
-  kvs_device_close(std::exchange(engine_.device, nullptr));
-  EXPECT_EQ(cuda::counts().registered + cuda::counts().resources, 0);
-}
-
-TEST(CheckGpu, ItComparesAndTimesOnTheSimulation) {
-  const Outcome outcome = run({program("check-gpu-simulated"), "2"});
-  EXPECT_TRUE(contains(outcome.out, "layouts match the CPU path"));
-  EXPECT_TRUE(contains(outcome.out, "gather  32 KiB pages"));
-  EXPECT_EQ(outcome.status, outcome.out.find("SLOW") != std::string::npos ? 3 : 0) << outcome.err;
-}
-
-TEST(CheckGpu, ItBuildsWithNvccAloneAndSaysThatThereIsNoGpu) {
-  const std::string script = KVSIDE_SOURCE_DIR "/tools/check-gpu";
-  EXPECT_TRUE(fails(run({"env", "CUDA_VISIBLE_DEVICES=", script}), 2, "no usable GPU"));
-}
-#endif
-
 }  // namespace
-}  // namespace kvside::test
+}  // namespace kvside::test::paged
