@@ -1,6 +1,7 @@
 """What must work after `pip install`. tools/test-install runs it in each place, beside the README and the sources."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -99,3 +100,5 @@ if not EMULATED:
     (example,) = re.findall(r"```python\n(.*?)```", (HERE / "README.md").read_text(), re.DOTALL)
     assert subprocess.check_output([sys.executable, "-I", "-c", example], text=True) == "2 b'second chunk'\n"
     assert json.loads(subprocess.check_output([*KVCTL, "--json", "bench", "lookup"]))["lookup"]["ours"] > 0
+if "--beside-nixl" in sys.argv:
+    os._exit(0)  # NIXL 1.5.1 crashes as it unloads its own libnl, also in a process without kvside.

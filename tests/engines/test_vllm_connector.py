@@ -315,6 +315,12 @@ def test_a_prefix_whose_loads_all_fail_is_tried_once(start, sidecar, neighbour):
     assert_nothing_is_held(engine, neighbour)
 
 
+def test_the_flag_may_name_the_module_too(start, sidecar):
+    start().ask(PROMPT)
+    flag = connector(sidecar) | {"kv_connector": "KvsideConnector", "kv_connector_module_path": "kvside.vllm"}
+    assert start(kv_transfer_config=flag).ask(PROMPT).cached == WHOLE
+
+
 def test_engines_on_one_node_share_the_bound_on_their_locks(start, sidecar):
     prompts, share = [[prompt(3 * BLOCK + 15, 100 * engine + seed) for seed in range(40)] for engine in range(3)], 0.002
     engines = [start(num_gpu_blocks_override=20, extra={"lock_share": share}) for _ in prompts]

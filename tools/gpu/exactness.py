@@ -116,7 +116,7 @@ def capture(rig: Rig, work: Callable[[], None], meanwhile: Callable[[], None] = 
         meanwhile()
         graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
-    return graph.replay
+    return lambda: graph.replay()
 
 
 def check_pull_and_damage(rig: Rig, near: kvside.Sidecar, client: kvside.Client, far: kvside.Client, way: Way) -> None:

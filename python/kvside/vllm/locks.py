@@ -45,7 +45,7 @@ class Locks:
         self._announce(client)
 
     def _read_stats(self, client: Client) -> dict[str, Any]:
-        stats = client.report()
+        stats: dict[str, Any] = client.report()
         self._most = stats["bytes_capacity"] * self._settings.lock_share
         return stats
 

@@ -65,7 +65,8 @@ class Readiness:
                     self._client.ping()  # The client learns of a new arena only from a reply.
                 continue
             if done == size:
-                return log.info("kvside: %s registered %.1f GiB with CUDA in %.1f s", self._name, size, seconds)
+                log.info("kvside: %s registered %.1f GiB with CUDA in %.1f s", self._name, size, seconds)
+                return
             if seconds >= reported + REPORT_SECONDS:
                 reported = seconds
                 log.info("kvside: %s is uncached while CUDA registers: %.1f of %.1f GiB", self._name, done, size)

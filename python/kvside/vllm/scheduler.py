@@ -10,6 +10,7 @@ import hashlib
 import itertools
 import time
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -35,12 +36,22 @@ RETRY_SECONDS = 0.005, 0.2  # The first and the longest pause between the locks 
 MODEL_NAME_MAX = 200  # Characters, which leaves a namespace's name within its limit.
 
 
+class Phase(Enum):
+    """A request passes these in order. One that is pre-empted, or whose load fails, goes back to LOOKING."""
+
+    NEW = auto()  # Its weights and its adapter have yet to be named.
+    LOOKING = auto()  # It waits for room for a lock, for the lock, or for a prefill engine.
+    MATCHED = auto()  # Its hit is known, and may be empty. It waits for vLLM's blocks.
+    LOADING = auto()
+    COMPUTING = auto()
+
+
 @dataclass
 class State:
     request: Request
     turn: int
+    phase: Phase = Phase.NEW
     adapter: Adapter | None = None
-    is_identified: bool = False  # For this time that it waits.
     weights: str | None = None
     salt: bytes = b""
     version: str | None = None  # Names the weights and the adapter that all its KV is from. With None it goes uncached.
@@ -50,8 +61,7 @@ class State:
     not_before: float = 0
     lock: Lock | None = None
     start: int = 0  # The tokens that the engine had, when it last asked.
-    end: int | None = None  # Once known, how many it would have after a load.
-    is_loading: bool = False
+    end: int = 0  # From MATCHED on, how many it would have after a load.
     has_failed: bool = False
     was_bypassed: bool = False
     saved: int = 0
@@ -106,7 +116,7 @@ class Scheduler:
         """How many tokens a load would add, or None if that is not known yet. vLLM asks again in every step."""
         state = self._states[request.request_id]
         self._settle()
-        if not state.is_identified or state.weights != self._weights:
+        if state.phase in (Phase.NEW, Phase.COMPUTING) or state.weights != self._weights:
             self._identify(state)
         state.is_mixed = self._builds_on_other_weights(state, computed)
         may_load = self._config.kv_transfer_config.is_kv_consumer and not _skips_reading(request)
@@ -115,15 +125,18 @@ class Scheduler:
         if computed != state.start:
             if computed < state.start:  # vLLM has evicted blocks that the lock left out.
                 self._release(state)
-            state.start, state.end = computed, None
-        if state.end is None:
-            state.end = self._look(state)
-        return None if state.end is None else state.end - computed
+            state.start, state.phase = computed, Phase.LOOKING
+        if state.phase is Phase.LOOKING:
+            if (end := self._look(state)) is None:
+                return None
+            state.end, state.phase = end, Phase.MATCHED
+        return state.end - computed
 
     def admit(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
         state = self._states[request.request_id]
         self._counts.add("bypassed_requests", state.was_bypassed)
-        state.handover, state.was_bypassed, state.is_identified = None, False, False
+        state.handover, state.was_bypassed = None, False
+        state.phase = Phase.LOADING if tokens else Phase.COMPUTING
         self._note(state)
         if not tokens:
             self._release(state)
@@ -140,7 +153,6 @@ class Scheduler:
             keys.append(state.lock.held.get((group, index), len(state.lock.keys)))
             targets.append(block.block_id)
         self._step.loads.append(load)
-        state.is_loading = True
         if self.reporter:
             self.reporter.offer(self._offers(state, 0, state.end))
         self._counts.add("hit_tokens", tokens)
@@ -176,7 +188,7 @@ class Scheduler:
 
     def update(self, output: KVConnectorOutput) -> None:
         for request_id in output.finished_recving or ():
-            if (state := self._states.get(request_id)) and state.is_loading:
+            if (state := self._states.get(request_id)) and state.phase is Phase.LOADING:
                 self._end_load(state, request_id in output.failed_recving)
         if isinstance(output.kv_connector_worker_meta, Saved):
             for adapter in output.kv_connector_worker_meta.swapped:
@@ -226,7 +238,7 @@ class Scheduler:
     def _identify(self, state: State) -> None:
         """For a request that has no blocks."""
         request, before = state.request, state.version
-        state.is_identified, state.weights, state.version = True, self._weights, None
+        state.phase, state.weights, state.version = Phase.LOOKING, self._weights, None
         state.adapter = self._watch.adapter(request.lora_request) if request.lora_request else None
         if request.lora_request and not state.adapter:
             log.warning_once("kvside: not caching an adapter that cannot be read, or was written to in memory")
@@ -263,7 +275,9 @@ class Scheduler:
             ledger.note(adapter.source[1:], None)
         for state in self._states.values():
             if state.adapter == adapter:
-                state.is_mixed, state.is_identified, state.saved = True, False, 0
+                state.is_mixed, state.saved = True, 0
+                if state.phase in (Phase.LOOKING, Phase.MATCHED):
+                    state.phase = Phase.NEW
 
     def _look(self, state: State) -> int | None:
         geometry = self._geometry
@@ -308,7 +322,7 @@ class Scheduler:
         return True
 
     def _end_load(self, state: State, has_failed: bool) -> None:
-        assert state.end
+        state.phase = Phase.COMPUTING
         if has_failed:
             self._counts.add("failed_loads")
             state.has_failed, state.saved = True, 0
@@ -319,7 +333,7 @@ class Scheduler:
     def _release(self, state: State) -> None:
         if state.lock:
             self._locks.release(state.lock)
-        state.lock, state.end, state.is_loading = None, None, False
+        state.lock = None
 
     def _plan_saves(self, state: State, scheduled: int, read: list[Any]) -> None:
         if not state.is_cached:

@@ -6,7 +6,6 @@ The workers then name their weights again, before the next request looks up or c
 caller's process can also be written to directly, which a tripwire shows.
 """
 
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
+from .._shelves import held_by_caller
 from ..identity import Identity
 from .ledger import Ledger
 from .messages import Adapter
@@ -190,9 +190,6 @@ def _in_worker(host: Any, method: Callable[..., Any], *arguments: object) -> Any
 
 def calling_core() -> Any:
     """vLLM hands a connector no reference to the engine core, which is what calls the hook of the handshake."""
-    frame = inspect.currentframe()
-    while frame:
-        if isinstance(core := frame.f_locals.get("self"), EngineCore):
-            return core
-        frame = frame.f_back
+    if (core := held_by_caller(EngineCore)) is not None:
+        return core
     raise ValueError("kvside does not support this engine: with no EngineCore, it cannot follow changes of the weights")
