@@ -3,7 +3,6 @@
 Usage: bundle.py WHEEL ROOT CUDA OUT. ROOT has the libraries of the wheel's architecture, and CUDA its Python packages.
 """
 
-import os
 import re
 import shutil
 import subprocess
@@ -11,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-POLICY = "manylinux_2_35"  # Ubuntu 22.04.
+GLIBC_MINOR_MOST = 35  # Ubuntu 22.04.
 WHEEL_BYTES_MOST = 30 << 20
 # Their code is compiled in, so no file of the wheel leads to them.
 HEADER_PACKAGES = ("cppzmq-dev", "libcli11-dev", "libmsgpack-cxx-dev", "libxxhash-dev", "nlohmann-json3-dev")
@@ -22,8 +21,8 @@ UCX_MODULES = ("libuct_ib", "libuct_rdmacm")
 UCX_ENDING = ".so.kvside"
 
 
-def run(*command: object, **variables: str) -> str:
-    return subprocess.check_output([str(word) for word in command], env=os.environ | variables, text=True)
+def run(*command: object) -> str:
+    return subprocess.check_output([str(word) for word in command], text=True)
 
 
 def stem(library: str) -> str:
@@ -71,10 +70,10 @@ def main(wheel: Path, root: Path, cuda: Path, out: Path) -> None:
     folders = [root / top / f"{architecture}-linux-gnu" for top in ("usr/lib", "lib")]
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        plat = f"--plat={POLICY}_{architecture}"
-        path = ":".join(map(str, folders))
-        run("auditwheel", "repair", plat, "--only-plat", "-w", scratch, wheel, AUDITWHEEL_LD_LIBRARY_PATH=path)
+        run("auditwheel", "repair", "--ldpaths", ":".join(map(str, folders)), "--wheel-dir", scratch, wheel)
         (repaired,) = scratch.glob("*.whl")
+        if min(map(int, re.findall(r"manylinux_2_(\d+)", repaired.name)), default=99) > GLIBC_MINOR_MOST:
+            sys.exit(f"wheel: {repaired.name} needs a later system than Ubuntu 22.04; build it on Debian 12")
         run("wheel", "unpack", "--dest", scratch / "tree", repaired)
         (tree,) = (scratch / "tree").iterdir()
         add_ucx_modules(tree, folders[0])
