@@ -181,11 +181,14 @@ typedef struct kvs_query {
 /* Counts the leading keys that hit on this node, or with KVS_QUERY_EACH all that do. found is NULL, or gets 1 for
  * each object that a local lock would take, and 0 for the rest. It is a hint: it locks nothing and moves no counter.
  * It reads shared memory, and asks the sidecar only when that is not possible, as once after a restart or a flush.
- * With a disk tier it also asks if some key is not in RAM, unless it has KVS_QUERY_RAM. */
+ * With a disk tier it also asks if some key is not in RAM, unless it has KVS_QUERY_RAM. A prefix query with no found
+ * may have any number of keys. */
 KVS_API kvs_status kvs_lookup(kvs_client* client, const kvs_query* query, size_t* hits, uint8_t* found);
 
 /* Locks what the arena holds, and starts to pull the rest from the disk and from peers. Returns after one round trip.
- * After KVS_OK, read the outcome with kvs_result() and end the lease with an unlock, even if nothing hit. */
+ * After KVS_OK, read the outcome with kvs_result() and end the lease with an unlock, even if nothing hit.
+ * Of a prefix past KVS_KEYS_MAX or KVS_OBJECTS_MAX it takes the keys that fit; if they all hit, the shortfall is
+ * KVS_LIMIT. */
 KVS_API kvs_status kvs_lock(kvs_client* client, const kvs_query* query, kvs_id* lease);
 
 #define KVS_OBJECT_PULLED 1U    /* It came from a peer for this lock. */

@@ -16,7 +16,7 @@ inline constexpr auto kFaultPoints = std::to_array<std::string_view>({
     "reserve.filled", "reserve.published", "commit.filled", "commit.published", "commit.duplicate",
     "evict.unindexed", "evict.freed", "remove.unindexed",
     "hold.filled", "hold.published", "hold.entry", "hold.unpublished", "lease.protect",
-    "request.received", "request.handled", "session.filled", "session.closed",
+    "request.received", "request.slice", "request.handled", "session.filled", "session.closed",
     "peer.hello", "peer.lock", "peer.open", "peer.unlock", "link.hello",
     "pull.asked", "pull.reserved", "pull.landed", "pull.committed", "transfer.landed",
     "serve.asked", "serve.fragment", "read.fragment",

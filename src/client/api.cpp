@@ -170,14 +170,14 @@ kvs_status kvs_put(kvs_client* client, const kvs_batch* batch, const kvs_bytes* 
 kvs_status kvs_lookup(kvs_client* client, const kvs_query* query, size_t* hits, uint8_t* found) {
   return guarded([&] {
     need(hits, "hits") = 0;
-    *hits = usable(client).lookup(checked(query), found);
+    *hits = usable(client).lookup(checked(query, found == nullptr ? Length::kLongPrefix : Length::kOneRequest), found);
   });
 }
 
 kvs_status kvs_lock(kvs_client* client, const kvs_query* query, kvs_id* lease) {
   return guarded([&] {
     need(lease, "lease") = 0;
-    *lease = usable(client).lock(checked(query));
+    *lease = usable(client).lock(checked(query, Length::kLongPrefix));
   });
 }
 

@@ -29,7 +29,7 @@ Request survey_of(std::string_view topic, kvs_namespace* space, Keys keys) {
 
 kvs_status kvs_prefetch(kvs_client* client, const kvs_query* query) {
   return guarded([&] {
-    Request request = kvs_client::request_for("prefetch", checked(query));
+    Request request = kvs_client::request_for("prefetch", kvs_client::part_of(checked(query, Length::kLongPrefix), 0));
     request.local = (query->flags & KVS_QUERY_LOCAL) != 0;
     request.peek = (query->flags & KVS_QUERY_PEEK) != 0;
     request.timeout_ms = query->timeout_ms != 0 ? query->timeout_ms : usable(client).session.timeout().count();

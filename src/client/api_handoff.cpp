@@ -35,9 +35,9 @@ Request queue_request(std::string_view verb, const char* queue, uint64_t flags =
 }
 
 void take_delivery(kvs_client& client, uint64_t lease, Answer answer, kvs_delivery& delivery) {
-  TicketInfo slip;
-  decode(answer.reply.ticket, slip);
-  const auto kept = std::make_shared<Delivered>(Delivered{std::move(answer), std::string(slip.cause)});
+  TicketInfo info;
+  decode(answer.reply.ticket, info);
+  const auto kept = std::make_shared<Delivered>(Delivered{std::move(answer), std::string(info.cause)});
   const Reply& reply = kept->answer.reply;
   if (reply.keys.size() != reply.count || reply.namespaces.size() != reply.ranks || reply.status != KVS_OK) {
     throw Error(KVS_INVALID, "the sidecar's reply does not fit the ticket");
@@ -47,12 +47,12 @@ void take_delivery(kvs_client& client, uint64_t lease, Answer answer, kvs_delive
   client.leases.add(lease, {.keys = reply.count, .delivery = kept}, reply,
                     std::exchange(kept->answer.view, nullptr)->arena);
   delivery = {.struct_size = delivery.struct_size,
-              .deliveries = static_cast<uint32_t>(slip.deliveries),
+              .deliveries = static_cast<uint32_t>(info.deliveries),
               .lease = lease,
-              .id = slip.id,
-              .sequence = slip.sequence,
-              .request = as_bytes(slip.request),
-              .header = as_bytes(slip.header),
+              .id = info.id,
+              .sequence = info.sequence,
+              .request = as_bytes(info.request),
+              .header = as_bytes(info.header),
               .keys = reply.keys.data(),
               .key_count = reply.keys.size(),
               .namespaces = kept->name_pointers.data(),
@@ -124,19 +124,19 @@ kvs_status kvs_queue_send(kvs_client* client, const char* queue, const kvs_ticke
                           uint64_t* id) {
   return guarded([&] {
     const kvs_ticket& given = need_known(ticket, KVS_TICKET_UNCHAINED, "the ticket");
-    const TicketInfo slip{.id = given.id != 0 ? given.id : random_id(),
+    const TicketInfo info{.id = given.id != 0 ? given.id : random_id(),
                           .request = bytes_of(given.request, "the request"),
                           .member = given.member != nullptr ? given.member : "",
                           .header = bytes_of(given.header, "the header"),
                           .sequence = given.sequence,
                           .ttl_ms = given.ttl_ms};
-    if (id != nullptr) *id = slip.id;
+    if (id != nullptr) *id = info.id;
     const kvs_query query{sizeof query, given.flags != 0 ? KVS_QUERY_EACH : 0,
                           given.spaces, given.space_count,
                           given.keys,   given.key_count};
     Request request = kvs_client::request_for("send", checked(&query));
-    check_ticket(request, slip);
-    const std::string encoded = encode(slip);
+    check_ticket(request, info);
+    const std::string encoded = encode(info);
     request.queue = place_of(queue, "the queue's name");
     request.ticket = encoded;
     request.wait_ms = std::min<uint64_t>(wait_ms, kTimeoutMsMax);

@@ -13,10 +13,19 @@ inline kvs_client& usable(kvs_client* client) {
   return *client;
 }
 
-inline const kvs_query& checked(const kvs_query* given) {
+// With kLongPrefix, a query for a prefix may have more keys than one request can name.
+enum class Length { kOneRequest, kLongPrefix };
+
+inline const kvs_query& checked(const kvs_query* given, Length length = Length::kOneRequest) {
   const kvs_query& query =
       need_known(given, KVS_QUERY_EACH | KVS_QUERY_LOCAL | KVS_QUERY_PEEK | KVS_QUERY_RAM, "the query");
-  check_keys(need(query.keys, query.key_count, "keys"), query.space_count);
+  Keys keys = need(query.keys, query.key_count, "keys");
+  const size_t most = keys_max(query.space_count);
+  for (; length == Length::kLongPrefix && (query.flags & KVS_QUERY_EACH) == 0 && keys.size() > most && most != 0;
+       keys = keys.subspan(most)) {
+    check_keys(keys.first(most), query.space_count);
+  }
+  check_keys(keys, query.space_count);
   for (const kvs_namespace* space : need(query.spaces, query.space_count, "spaces")) need(space, "a namespace");
   return query;
 }

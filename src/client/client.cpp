@@ -62,7 +62,23 @@ uint64_t kvs_client::time_for(uint64_t timeout_ms) const {
   return std::min(timeout_ms != 0 ? timeout_ms : session.timeout().count(), kTimeoutMsMax);
 }
 
+kvs_query kvs_client::part_of(const kvs_query& query, size_t first) {
+  kvs_query part = query;
+  part.keys += first;
+  part.key_count = std::min(query.key_count - first, keys_max(query.space_count));
+  return part;
+}
+
 size_t kvs_client::lookup(const kvs_query& query, uint8_t* found) {
+  for (size_t hits = 0;;) {
+    const kvs_query part = part_of(query, hits);
+    const size_t more = lookup_part(part, found);
+    hits += more;
+    if (more < part.key_count || hits == query.key_count) return hits;
+  }
+}
+
+size_t kvs_client::lookup_part(const kvs_query& query, uint8_t* found) {
   boost::container::small_vector<NamespaceId, 16> ids;
   for (const kvs_namespace* space : spaces_of(query)) ids.push_back(NamespaceId{space->id.load()});
   const std::shared_ptr<const View> view = session.view();
@@ -90,7 +106,8 @@ size_t kvs_client::ask_lookup(const kvs_query& query, uint8_t* found) {
 }
 
 kvs_id kvs_client::lock(const kvs_query& query) {
-  Request request = request_for("lock", query);
+  Request request = request_for("lock", part_of(query, 0));
+  request.cut = request.keys.size() < query.key_count;
   request.local = has_flag(query, KVS_QUERY_LOCAL);
   request.peek = has_flag(query, KVS_QUERY_PEEK);
   request.timeout_ms = time_for(query.timeout_ms);
@@ -98,8 +115,11 @@ kvs_id kvs_client::lock(const kvs_query& query) {
     if (answer.reply.ranks != query.space_count) throw Error(KVS_INVALID, "the sidecar's reply does not fit the lock");
     const bool is_running = answer.reply.status == KVS_RUNNING;
     if (is_running) watcher.start();
-    leases.add(request.id, {query.key_count, Clock::now() + Millis(request.timeout_ms) + kGrace}, answer.reply,
-               answer.view->arena);
+    leases.add(request.id,
+               {.keys = request.keys.size(),
+                .deadline = Clock::now() + Millis(request.timeout_ms) + kGrace,
+                .is_cut = request.cut},
+               answer.reply, answer.view->arena);
     if (is_running) watcher.wake();
   });
 }

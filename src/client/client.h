@@ -23,6 +23,8 @@ struct kvs_client {
 
   static kvside::Request request_for(std::string_view verb, std::span<kvs_namespace* const> spaces, kvside::Keys keys);
   static kvside::Request request_for(std::string_view verb, const kvs_query& query);
+  // As many keys from `first` on as one request can name.
+  static kvs_query part_of(const kvs_query& query, size_t first);
 
   size_t lookup(const kvs_query& query, uint8_t* found);
   size_t ask_lookup(const kvs_query& query, uint8_t* found);
@@ -68,6 +70,7 @@ struct kvs_client {
     std::vector<uint64_t> sizes;
   };
 
+  size_t lookup_part(const kvs_query& query, uint8_t* found);
   kvside::Answer ask_to_hold(kvside::Request& request);
   // Returns why the sidecar could not be told, or nothing.
   std::string report_damage(std::set<const void*> objects);

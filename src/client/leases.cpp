@@ -42,6 +42,8 @@ void Leases::take(Lease& lease, const Reply& reply, std::span<const kvs_object> 
     result.disk_hits += is_hit && (flags & KVS_OBJECT_FROM_DISK) != 0 ? 1 : 0;
   }
   result.shortfall = to_status(reply.shortfall);
+  // A sidecar of release 0.1.0 does not know the field `cut`.
+  if (lease.asked.is_cut && result.hits == lease.asked.keys) result.shortfall = KVS_LIMIT;
 }
 
 void Leases::add(uint64_t id, const Asked& asked, const Reply& reply, std::shared_ptr<const Arena> arena) {

@@ -18,6 +18,7 @@ class Leases {
     Time deadline;  // Past which the task counts as ended, whatever has become of the sidecar.
     bool is_join = false;
     std::shared_ptr<const void> delivery;  // Of a ticket: what its kvs_delivery points into.
+    bool is_cut = false;                   // The query has more keys than the lock could name.
   };
   // A lease whose task runs.
   struct Running {

@@ -74,7 +74,8 @@ auto fields_of(Request& request) {
                                {"sequence", &request.sequence},
                                {"value", &request.value},
                                {"pinned", &request.pinned},
-                               {"orders", &request.orders}});
+                               {"orders", &request.orders},
+                               {"cut", &request.cut}});
 }
 
 auto fields_of(Reply& reply) {
@@ -160,19 +161,26 @@ auto fields_of(Changes& changes) {
 
 class Writer {
  public:
-  std::string pack(std::span<const Field> fields) {
-    size_t count = 0;
-    size_t bytes = kHeadMax;
+  // With `tail_bytes`, the frame ends in the head of a field `tail`, and the caller appends that field's bytes.
+  std::string pack(std::span<const Field> fields, std::string_view tail = "", size_t tail_bytes = 0) {
+    size_t count = tail_bytes != 0 ? 1 : 0;
+    size_t bytes = kHeadMax + count * (kHeadMax + tail.size() + kHeadMax);
     for (const Field& field : fields) {
       const size_t most = std::visit([](auto value) { return most_bytes(value); }, field.value);
       if (most == 0) continue;
       ++count;
       bytes += kHeadMax + field.name.size() + kHeadMax + most;
     }
-    std::string frame(bytes, '\0');
+    std::string frame;
+    frame.reserve(bytes + tail_bytes);
+    frame.resize(bytes);
     end_ = frame.data();
     packer_.pack_map(count);
     for (const Field& field : fields) std::visit([&](auto value) { add(field, value); }, field.value);
+    if (tail_bytes != 0) {
+      put(tail, true);
+      packer_.pack_bin(tail_bytes);
+    }
     frame.resize(end_ - frame.data());
     return frame;
   }
@@ -340,6 +348,9 @@ void parse(std::string_view frame, std::span<const Field> fields) {
 // One list of fields serves both directions, and the writer only reads through it.
 std::string encode(const Request& request) { return Writer().pack(fields_of(const_cast<Request&>(request))); }
 std::string encode(const Reply& reply) { return Writer().pack(fields_of(const_cast<Reply&>(reply))); }
+std::string encode_before_extents(const Reply& reply, size_t extents) {
+  return Writer().pack(fields_of(const_cast<Reply&>(reply)), "extents", extents * sizeof(Extent));
+}
 std::string encode(const Side& side) { return Writer().pack(fields_of(const_cast<Side&>(side))); }
 std::string encode(const TicketInfo& info) { return Writer().pack(fields_of(const_cast<TicketInfo&>(info))); }
 std::string encode(const Changes& changes) { return Writer().pack(fields_of(const_cast<Changes&>(changes))); }

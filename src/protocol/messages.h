@@ -100,6 +100,7 @@ struct Request {
   bool local = false;
   bool ram = false;
   bool peek = false;
+  bool cut = false;  // The prompt has more keys than one lock can name.
   uint64_t timeout_ms = 0;
 
   std::string_view parent;
@@ -127,7 +128,7 @@ struct Request {
   uint64_t block_bytes = 0;
 
   std::string_view queue;
-  std::string_view ticket;  // An encoded Slip.
+  std::string_view ticket;  // An encoded TicketInfo.
   uint64_t wait_ms = 0;     // How long the answer may be put off.
   uint64_t flags = 0;
   uint64_t depth = 0;
@@ -181,7 +182,7 @@ struct Reply {
   uint64_t tensors = 0;
   std::vector<uint64_t> sizes;
 
-  std::string_view ticket;  // An encoded Slip.
+  std::string_view ticket;  // An encoded TicketInfo.
   std::vector<kvs_bytes> namespaces;
   uint64_t state = 0;  // A kvs_ticket_state.
   uint64_t queue_id = 0;
@@ -224,6 +225,8 @@ inline uint32_t ttl_at(std::string_view packed, size_t index) {
 
 std::string encode(const Request& request);
 std::string encode(const Reply& reply);
+// For a reply with no `extents` of its own. Append that many packed extents to complete the frame; it has the capacity.
+std::string encode_before_extents(const Reply& reply, size_t extents);
 std::string encode(const Side& side);
 std::string encode(const TicketInfo& info);
 // These throw KVS_INVALID or KVS_LIMIT, and allocate nothing that the frame's own length does not justify.
@@ -237,6 +240,10 @@ void check_namespace(std::string_view name, std::string_view layout);
 void check_key(kvs_bytes key);
 void check_counts(size_t keys, size_t namespaces);
 void check_keys(Keys keys, size_t namespaces);
+// The most keys that one request can name in so many namespaces.
+constexpr size_t keys_max(size_t namespaces) {
+  return std::min<size_t>(KVS_KEYS_MAX, KVS_OBJECTS_MAX / std::max<size_t>(namespaces, 1));
+}
 void check_query(const Request& request);
 // Of a cache or a receive task.
 void check_name(std::string_view name, std::string_view what);

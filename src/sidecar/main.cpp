@@ -8,11 +8,10 @@
 
 #include "base/size.h"
 #include "sidecar/monitor/http.h"
-#include "sidecar/startup/cache_dir.h"
+#include "sidecar/node.h"
 #include "sidecar/startup/descriptors.h"
 #include "sidecar/startup/file_watch.h"
 #include "sidecar/startup/supervisor.h"
-#include "sidecar/verbs/client_server.h"
 
 namespace kvside {
 namespace {
@@ -103,41 +102,26 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Cache
   Records& records = directory.records();
   Store store(records, directory.index(), config.eviction);
   if (shrink(directory, store.objects)) return Next::kStart;
-  if (folder != nullptr) directory.index().note_disk();
-  FlushLog flushes = reconcile_tiers(config, records, store, folder);
-  directory.publish_index();
-  malloc_trim(0);  // Rebuilding the store took temporary memory for every object.
-  if (records.damaged != 0) log(Level::kWarning, "dropped {} damaged records", records.damaged);
-
+  const Paths& paths = directory.paths();
   zmq::context_t context;
-  Reactor reactor;
-  Jobs jobs;
-  Verifier verifier(reactor, directory.arena(), store, jobs);
-  std::optional<disk::Tier> tier;
-  if (folder != nullptr)
-    tier.emplace(*folder, config.disk_size, directory.arena(), records, store, verifier, jobs, reactor);
-  Fetches fetches{store, tier ? &*tier : nullptr, verifier};
-  Removals removals(config, reactor, records, store, fetches.disk, std::move(flushes));
-  std::optional<Peers> peers;
-  if (place) {
-    peers.emplace(config, *place, context, reactor, records, directory.arena(), fetches, jobs, removals);
+  Node node(config, place ? &*place : nullptr, directory, store, folder, context,
+            {paths.endpoint(), paths.events_endpoint()});
+  malloc_trim(0);  // Rebuilding the store took temporary memory for every object.
+  if (const Peers* peers = node.peers.get()) {
     log(Level::kInfo, "serving peers on {}, with {}", peers->address(),
         peers->is_tunnelled() ? "the payload encrypted"
-                              : fmt::format("UCX over {} on {}, port {}", peers->engine().transport(),
-                                            printable(peers->devices()), peers->ucx_port()));
+                              : fmt::format("UCX over {} on {}, port {}", peers->engine.transport(),
+                                            printable(peers->devices), peers->engine.port()));
   }
-  ClientServer service(context, reactor, directory.paths().endpoint(), directory.paths().events_endpoint(), records,
-                       directory.lock_file(), directory.arena(), fetches, jobs, removals, peers ? &*peers : nullptr);
   bool stopping = false;
-  reactor.watch(stop.fd(), [&] {
+  node.reactor.watch(stop.fd(), [&] {
     stopping = stop.arrived();
-    if (std::exchange(stop.wants_reload, false) && peers) peers->reload_keys(Clock::now());
+    if (std::exchange(stop.wants_reload, false) && node.peers) node.peers->reload_keys(Clock::now());
     return false;
   });
-  const Paths& paths = directory.paths();
   std::vector needed{paths.arena, paths.records, paths.lock, paths.index, paths.socket, paths.events};
   if (folder != nullptr) needed.push_back(folder->path());
-  FileWatch watch(reactor, needed);
+  FileWatch watch(node.reactor, needed);
   if (http) http->phase = Http::Phase::kServing;
   log(Level::kInfo, "ready in {:?}: {} objects, {} of {} used", paths.dir.native(), store.objects.totals().objects,
       format_size(store.objects.totals().bytes_used), format_size(config.size));
@@ -151,12 +135,12 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Cache
         if (!store.objects.is_held_past_capacity()) break;
         next_shrink = now + kShrinkCheckInterval;
       }
-      reactor.turn(std::min({service.tick(now), heartbeat.tick(now), watch.next_check(), next_shrink}));
+      node.reactor.turn(std::min({heartbeat.tick(now), watch.next_check(), next_shrink}));
     }
   }
   if (stopping) sd_notify(0, "STOPPING=1");
   if (http) http->phase = Http::Phase::kStopping;
-  if (tier) finish_writes(*tier, stop);
+  if (node.tier) finish_writes(*node.tier, stop);
   if (!stopping) return lost.empty() ? Next::kStart : after_loss(paths, lost);
   log(Level::kInfo,
       "stopped; the cache still holds {} of memory for the next start. To free it: kvsided --dir {} --free",

@@ -13,7 +13,7 @@ constexpr std::string_view kTunnelWord = "transfer";
 constexpr unsigned kProofMessage = 128, kCloseMessage = 129, kProbeMessage = 130;
 // Stands for the listener and the requests among the channels.
 constexpr uint64_t kListening = 0;
-constexpr int kFragmentsQueued = 8, kRequestsPassedOn = 64;
+constexpr int kFragmentsQueued = 8, kRequestsPassedOn = 8;
 
 bool is_tunnelled(const Frames& frames, size_t envelope) {
   return frames.size() == envelope + 2 && frames[envelope].size() > kTunnelWord.size() &&

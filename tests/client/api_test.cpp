@@ -251,7 +251,7 @@ TEST_F(Api, QueriesReachTheirLimitsAndNoFurther) {
   const std::vector keys(KVS_KEYS_MAX + 1, as_bytes(key));
   const std::vector spaces(KVS_RANKS_MAX + 1, client_.space());
   const auto lock = [&](size_t key_count, size_t space_count) {
-    const kvs_query query{sizeof query, 0, spaces.data(), space_count, keys.data(), key_count};
+    const kvs_query query{sizeof query, KVS_QUERY_EACH, spaces.data(), space_count, keys.data(), key_count};
     return kvs_lock(raw_, &query, &id_);
   };
   EXPECT_TRUE(is_refused(lock(1, 0), KVS_INVALID, "no namespace"));

@@ -4,51 +4,13 @@
 #include "shm/format.h"
 #include "support/disk_node.h"
 #include "support/queue_rows.h"
+#include "support/raw_sessions.h"
 
 namespace kvside::test::verbs {
 namespace {
 
 constexpr uint64_t kSessions = 2;
 const Words kSpaces{"a", "a/1"}, kKeys = numbered("k", 6), kQueues{"q", "r", "q.exceptions", "group"}, kNames{"x", "y"};
-
-// Sessions 1 to kSessions, over one socket that does not wait for its replies.
-class Caller {
- public:
-  explicit Caller(const Sidecar& sidecar) : lock_(open_file(sidecar.dir() + "/lock", O_RDONLY)) {
-    socket_.set(zmq::sockopt::linger, 0);
-    socket_.set(zmq::sockopt::rcvtimeo, 60'000);
-    socket_.connect("ipc://" + sidecar.dir() + "/control.sock");
-    for (uint64_t session = 1; session <= kSessions; ++session) {
-      EXPECT_TRUE(try_lock_byte(lock_, session));
-      EXPECT_EQ(ask({.verb = "hello", .session = session, .version = 1}), KVS_OK);
-    }
-  }
-
-  void send(const Request& request) {
-    socket_.send(zmq::buffer(encode(request)));
-    ++unanswered;
-  }
-  kvs_status receive() {
-    zmq::message_t frame;
-    if (!socket_.recv(frame)) throw Error(KVS_TIMEOUT, "{} requests have no reply", unanswered);
-    Reply reply;
-    decode(frame.to_string_view(), reply);
-    --unanswered;
-    return to_status(reply.status);
-  }
-  kvs_status ask(const Request& request) {
-    while (unanswered != 0) receive();
-    send(request);
-    return receive();
-  }
-
-  size_t unanswered = 0;
-
- private:
-  Fd lock_;
-  zmq::context_t context_;
-  zmq::socket_t socket_{context_, zmq::socket_type::dealer};
-};
 
 // Every field has a value that some verb takes, from so few that requests keep meeting each other.
 class Requests {
@@ -147,7 +109,7 @@ TEST(Verbs, InAnyOrderAndWithReusedIdsTheyNeitherCrashNorLeak) {
     check(far_client.use("a"));
     far_client.store({"k0", "k1", "k2"}, 4096);
     {
-      Caller caller(near);
+      RawSessions caller(near, kSessions);
       Requests requests(seed, far_port.address());
       for (uint64_t sent = 0; sent < kRequestsPerSeed; ++sent) {
         caller.send(requests.next());
@@ -171,7 +133,7 @@ TEST(Verbs, AnIdThatIsInUseIsRefusedByEveryOtherVerb) {
   const Client client(sidecar.dir());
   client.store({"k"}, kKiB);
   const Queue queue(client, "q", {});
-  Caller caller(sidecar);
+  RawSessions caller(sidecar, kSessions);
   const std::string ticket = encode(TicketInfo{.id = 7});
   uint64_t id = 0;
   for (const char* first : {"lock", "push", "link", "reserve"}) {

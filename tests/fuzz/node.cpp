@@ -7,23 +7,6 @@
 namespace kvside::fuzz {
 namespace {
 
-Records& opened(CacheDir& directory) {
-  directory.open();
-  return directory.records();
-}
-
-Store make_store(CacheDir& directory, const Config& config) {
-  Records& records = opened(directory);
-  return {records, directory.index(), config.eviction};
-}
-
-std::unique_ptr<Peers> make_peers(Node& node) {
-  if (!node.config.listen) return nullptr;
-  return std::make_unique<Peers>(node.config, Peers::Place(node.config), shared_context(), node.reactor,
-                                 node.directory.records(), node.directory.arena(), node.fetches, node.jobs,
-                                 node.removals);
-}
-
 Fd live_sessions(const Paths& paths) {
   Fd file = open_file(paths.lock, O_RDONLY);
   for (const uint64_t id : {kSession, kOtherSession, kOwnSession}) require(try_lock_byte(file, id), "a session lives");
@@ -103,21 +86,17 @@ std::vector<Request> busy_day() {
   };
 }
 
-Node::Node(Config settings)
-    : config(std::move(settings)),
-      directory(config, [] {}),
-      store(make_store(directory, config)),
-      peers(make_peers(*this)),
-      presence_(live_sessions(directory.paths())),
-      service_(shared_context(), reactor, endpoint_, new_endpoint(), directory.records(), directory.lock_file(),
-               directory.arena(), fetches, jobs, removals, peers.get()) {
-  directory.publish_index();
+Site::Site(Config settings) : config(std::move(settings)) {
+  directory.open();
+  cache.emplace(directory.records(), directory.index(), config.eviction);
+  if (config.listen) place.emplace(config);
+  presence = live_sessions(directory.paths());
 }
 
-void Node::turn() {
-  reactor.turn(Time::min());
-  service_.tick(Clock::now());
-}
+Node::Node(Config settings)
+    : Site(std::move(settings)),
+      kvside::Node(config, place ? &*place : nullptr, directory, *cache, nullptr, shared_context(),
+                   {endpoint, new_endpoint()}) {}
 
 // A request that gets no reply hangs here, which libFuzzer reports.
 Reply Node::ask(zmq::socket_t& socket, std::string_view frame) {

@@ -3,8 +3,7 @@
 
 #include "fuzz.h"
 #include "protocol/dialer.h"
-#include "sidecar/startup/cache_dir.h"
-#include "sidecar/verbs/client_server.h"
+#include "sidecar/node.h"
 
 namespace kvside::fuzz {
 
@@ -55,12 +54,24 @@ Config fresh_config();
 // namespace.
 std::vector<Request> busy_day();
 
-class Node {
+// What a kvside::Node needs before it can start.
+struct Site {
+  explicit Site(Config settings);
+
+  Config config;
+  CacheDir directory{config, [] {}};
+  std::optional<Peers::Place> place;
+  std::string endpoint = new_endpoint();
+  Fd presence;
+  std::optional<Store> cache;
+};
+
+class Node : public Site, public kvside::Node {
  public:
   // Throws if the directory's cache is refused.
   explicit Node(Config settings = fresh_config());
 
-  void turn();
+  void turn() { reactor.turn(Time::min()); }
   // The reply's views last until the next call.
   Reply ask(std::string_view frame) { return ask(client_, frame); }
   Reply ask(zmq::socket_t& socket, std::string_view frame);
@@ -71,21 +82,8 @@ class Node {
   // store can still evict, and that after a flush the whole arena is free.
   void require_whole();
 
-  Config config;
-  CacheDir directory;
-  Store store;
-  Reactor reactor;
-  Jobs jobs;
-  Verifier verifier{reactor, directory.arena(), store, jobs};
-  Fetches fetches{store, nullptr, verifier};
-  Removals removals{config, reactor, directory.records(), store, nullptr, {}};
-  std::unique_ptr<Peers> peers;
-
  private:
-  Fd presence_;
-  std::string endpoint_ = new_endpoint();
-  ClientServer service_;
-  zmq::socket_t client_ = connect_to(endpoint_);
+  zmq::socket_t client_ = connect_to(endpoint);
   zmq::message_t reply_;
 };
 

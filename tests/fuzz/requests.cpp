@@ -127,12 +127,11 @@ bool run_peer_requests(std::string_view input) {
   FlushOrders orders(node.config, node.store, node.removals);
   const Links links(node.config, node.reactor, 1, engine, node.jobs, orders);
   PeerLimits peer_limits(node.store.objects, kArenaBytes / 4);
-  PeerLeases peer_leases(node.fetches, engine, node.jobs, links, peer_limits, orders, 1);
+  PeerContext context{node.fetches, engine, peer_limits, orders, 1, Millis(1000)};
+  const Role role;
   const std::string endpoint = new_endpoint();
-  RequestServer router(shared_context(), node.reactor, node.directory.records(), endpoint,
-                       [&](const Request& request, const Caller& caller) {
-                         peer_leases.handle(request, caller, nullptr, router, Time());
-                       });
+  RequestServer server(shared_context(), node.reactor, node.directory.records(), endpoint);
+  PeerLeases peer_leases(context, links, role, node.reactor, server);
   zmq::socket_t peer = connect_to(endpoint);
   bool is_valid = true;
   for (const std::string_view frame : frames) {
@@ -141,7 +140,7 @@ bool run_peer_requests(std::string_view input) {
     peer_leases.serve({.read_request = std::string(frame)});
     is_valid &= peer_leases.bytes_served() != served;
   }
-  peer_leases.tick(Time() + std::chrono::hours(1));
+  peer_leases.end_expired(Clock::now() + std::chrono::hours(1));
   const Objects::Totals& after = node.store.objects.totals();
   require(after.objects == before.objects && after.records == before.records, "a peer cannot change the cache");
   require(after.bytes_held == before.bytes_held, "a peer's leases expire");
@@ -150,7 +149,6 @@ bool run_peer_requests(std::string_view input) {
 }
 
 std::vector<std::string> peer_request_seeds() {
-  const Request hello{.verb = "hello", .session = 9, .version = kProtocolVersion + 1, .oldest_version = 1};
   const Request lock{.verb = "lock",
                      .id = 512,
                      .session = 9,
@@ -159,13 +157,12 @@ std::vector<std::string> peer_request_seeds() {
                      .keys = list({"k0", "k1", "k2"}),
                      .each = true,
                      .timeout_ms = 3000};
-  const std::string read = join({encode(hello), encode(lock), ReadRequest{{9, 512}, {0, 4}}.pack()});
+  const std::string read = join({encode(lock), ReadRequest{{9, 512}, {0, 4}}.pack()});
   const std::string blocks = encode(Side{.space = "a", .cache = "pool", .blocks = {2, 0}});
   const Request open{.verb = "open", .id = 4096, .session = 9, .source = blocks};
   return {read, join({encode(open), ReadRequest{{9, 4096}, {0, 1}, {2, 2}}.pack()}),
           join({read, join_encoded<Request>({{.verb = "renew", .session = 9, .target = 512},
-                                             {.verb = "unlock", .session = 9, .target = 512},
-                                             {.verb = "ping"}})})};
+                                             {.verb = "unlock", .session = 9, .target = 512}})})};
 }
 
 }  // namespace

@@ -71,7 +71,7 @@ class Pull {
     return config;
   }
 
-  [[nodiscard]] Link::State state() const { return node_.peers->links().all().front()->state(); }
+  [[nodiscard]] Link::State state() const { return node_.peers->links.all().front()->state(); }
 
   // Has the node connect anew, and answers its hello.
   void greet(std::string_view reply) {

@@ -120,6 +120,8 @@ class CrashTest : public testing::TestWithParam<std::string_view> {
     EXPECT_TRUE(holds_patterns(client.lock(chain, KVS_QUERY_LOCAL), chain, kSize));
     EXPECT_TRUE(holds_patterns(client.lock(small, KVS_QUERY_LOCAL), small, 100));
     EXPECT_TRUE(holds_patterns(client.lock(twice, KVS_QUERY_LOCAL), twice, kSize));
+    const Words sliced(5000, small.front());
+    EXPECT_TRUE(holds_patterns(client.lock(sliced, KVS_QUERY_LOCAL), sliced, 100));
     EXPECT_EQ(client.lookup(numbered("far", 3)), 3);
     churn(victim_, kPulledSize);
   }

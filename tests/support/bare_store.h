@@ -37,6 +37,7 @@ class BareStore {
   }
   void put(NamespaceId space, const rig::Words& keys, uint64_t size) {
     store_->commit(reserve({1, UINT64_MAX}, space, keys, size).id(), std::vector<uint64_t>(keys.size()));
+    while (store_->holds.unpin_slice()) continue;
   }
 
  private:

@@ -37,6 +37,8 @@ constexpr std::array kRows{
     Row{"restart", measure_restart, 320 * kMiB, false, "kill -9 to first hit, and metadata, with 1,000,000 objects"},
     Row{"scale", measure_scale, 352 * kMiB, false, "Lock and evicting put among 1,000,000 objects, against 100,000"},
     Row{"loaded", measure_loaded, 576 * kMiB, false, "Lock while a peer pulls at full rate"},
+    Row{"turn", measure_long_prompt, 256 * kMiB, false,
+        "The loop's longest turn, in CPU time, for a 512k-token prompt on 8 ranks"},
 };
 
 std::string footer() {

@@ -11,6 +11,7 @@ bench_sources = files(
   'growth.cpp',
   'handoff.cpp',
   'latency.cpp',
+  'long_prompt.cpp',
   'main.cpp',
   'paged.cpp',
   'raw_ucx.cpp',

@@ -32,6 +32,7 @@ Figures measure_disk();
 Figures measure_restart();
 Figures measure_scale();
 Figures measure_loaded();
+Figures measure_long_prompt();
 
 template <class Work>
 double seconds_of(const Work& work) {

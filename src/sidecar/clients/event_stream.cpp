@@ -85,6 +85,7 @@ bool EventStream::take_subscriptions() {
     } else if (text.starts_with('\0') && topics_.erase(std::string(text.substr(1))) != 0 && topics_.empty()) {
       unlink();
       draft_.take(0, 0);
+      gathering_.cancel();
       history_.clear();
       stream_ = history_bytes_ = 0;
       sequence_ = 1;
@@ -95,7 +96,7 @@ bool EventStream::take_subscriptions() {
 
 void EventStream::stored(Slot slot, const Arrival& arrival) {
   draft_.add_stored(arrival.pulled ? KVS_CAUSE_PULL : KVS_CAUSE_REQUEST, slot);
-  publish_if_full();
+  publish_soon();
 }
 
 void EventStream::removed(Slot slot, Departure why) {
@@ -107,23 +108,17 @@ void EventStream::lost(const NamespaceRecord& space, std::string_view key, Depar
   if (why == Departure::kFlushed) return;
   const kvs_event_cause otherwise = why == Departure::kExpired ? KVS_CAUSE_EXPIRY : KVS_CAUSE_REQUEST;
   draft_.add(KVS_EVENT_REMOVED, why == Departure::kEvicted ? KVS_CAUSE_EVICTION : otherwise, space, key, "", size);
-  publish_if_full();
+  publish_soon();
 }
 
 void EventStream::flushed(const NamespaceRecord& space) {
   draft_.add(KVS_EVENT_FLUSHED, KVS_CAUSE_REQUEST, space);
-  publish_if_full();
+  publish_soon();
 }
 
-void EventStream::publish_if_full() {
+void EventStream::publish_soon() {
+  if (draft_.size() == 1) gathering_.run_by(Clock::now() + kEventGathering);
   if (draft_.size() == Draft::kEventsMax) publish();
-}
-
-Time EventStream::tick(Time now) {
-  if (draft_.size() == 0) return due_ = Time::max();
-  due_ = std::min(due_, now + kEventGathering);
-  if (due_ <= now) publish();
-  return due_;
 }
 
 void EventStream::publish() {
@@ -134,14 +129,14 @@ void EventStream::publish() {
   }
   TEMP_FAILURE_RETRY(zmq_msg_send(shared.handle(), socket_.handle(), ZMQ_DONTWAIT));
   reactor_.nudge(fd_);
-  due_ = Time::max();
+  gathering_.cancel();
 }
 
-void EventStream::answer(const Request& request, RequestServer& router, const Caller& caller) {
+void EventStream::answer(const Request& request, const Caller& caller) {
   if (draft_.size() != 0) publish();
   const uint64_t oldest = sequence_ - history_.size();
   if (stream_ == 0 || request.stream != stream_ || request.sequence < oldest || request.sequence > sequence_) {
-    return router.send(caller, {.stream = stream_, .sequence = sequence_});
+    return caller.reply({.stream = stream_, .sequence = sequence_});
   }
   Reply reply{.next = request.first, .stream = stream_, .sequence = request.sequence};
   auto message = history_.begin() + static_cast<ptrdiff_t>(request.sequence - oldest);
@@ -156,7 +151,7 @@ void EventStream::answer(const Request& request, RequestServer& router, const Ca
     page = draft_.take(stream_, 0);
     reply.changes.push_back(as_bytes(page));
   }
-  router.send(caller, std::move(reply));
+  caller.reply(std::move(reply));
 }
 
 uint64_t EventStream::draft_page(uint64_t first) {

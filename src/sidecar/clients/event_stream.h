@@ -43,9 +43,7 @@ class EventStream : Observer {
   ~EventStream() override { reactor_.forget(fd_); }
 
   // The verb `events`: replays what the caller has missed, and then gives it a page of the snapshot.
-  void answer(const Request& request, RequestServer& router, const Caller& caller);
-  // Returns when to call again at the latest.
-  Time tick(Time now);
+  void answer(const Request& request, const Caller& caller);
 
  private:
   void stored(Slot slot, const Arrival& arrival) override;
@@ -54,7 +52,7 @@ class EventStream : Observer {
   void flushed(const NamespaceRecord& space) override;
 
   bool take_subscriptions();
-  void publish_if_full();
+  void publish_soon();
   void publish();
   // Returns where to go on, or 0 at the end.
   uint64_t draft_page(uint64_t first);
@@ -68,7 +66,7 @@ class EventStream : Observer {
   uint64_t stream_ = 0;
   uint64_t sequence_ = 1;  // Of the next message.
   Draft draft_;
-  Time due_ = Time::max();
+  Timer gathering_{reactor_.timers, [this](Time /*now*/) { publish(); }};
   std::deque<zmq::message_t> history_;  // The queues of slow subscribers share these bytes.
   size_t history_bytes_ = 0;
 };

@@ -46,6 +46,26 @@ Session* Sessions::find(uint64_t id) {
   return found != sessions_.end() ? &found->second : nullptr;
 }
 
+Session& Sessions::of(const Request& request) {
+  Session* session = find(request.session);
+  if (session == nullptr) throw Error(KVS_NO_SESSION, "there is no session {}; send hello first", request.session);
+  return *session;
+}
+
+HoldId Sessions::new_hold(const Request& request) {
+  if (request.id == 0) throw Error(KVS_INVALID, "{} needs an id above 0", request.verb);
+  const Session& session = of(request);
+  const HoldId id{request.session, request.id};
+  const auto hold = holds_.all().find(id);
+  if (hold == holds_.all().end()) {
+    if (!session.has_released(id.id)) return id;
+    throw Error(KVS_STALE, "the session has released {} or many later ids; use a new one", id.id);
+  }
+  if (const std::string_view verb = hold->second.verb; !verb.empty() && verb != request.verb)
+    throw Error(KVS_INVALID, "the id {} is in use, by a {}", id.id, verb);
+  return id;
+}
+
 void Sessions::check_holders() {
   for (const auto& [owner, counts] : holds_.owners()) {
     if (owner != kNodeOwner && owner < kPeerOwner && !is_byte_locked(lock_file_, owner)) close(owner);

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "protocol/messages.h"
 #include "sidecar/store/holds.h"
 
 namespace kvside {
@@ -37,6 +38,10 @@ class Sessions {
   void close(uint64_t id);
   // Null if there is no such session.
   Session* find(uint64_t id);
+  // Throws KVS_NO_SESSION.
+  Session& of(const Request& request);
+  // The id of the hold that the request makes. Throws if the session has released that id, or uses it for another verb.
+  HoldId new_hold(const Request& request);
 
   [[nodiscard]] bool is_alive(uint64_t id) const { return sessions_.contains(id) && is_byte_locked(lock_file_, id); }
 

@@ -33,20 +33,43 @@ Cluster::Cluster(const Config& config, const Peers::Place& place, Peers& peers, 
     : peers_(peers),
       store_(store),
       jobs_(jobs),
-      dns_discovery_(config, reactor, peers.links()),
+      dns_discovery_(config, reactor, peers.links),
       arena_bytes_(config.size) {
+  peers.server.serve("survey", [this](const Request& request, const Caller& caller) {
+    answer(request, Clock::now() + answer_within(request), [caller](Reply reply) { caller.reply(std::move(reply)); });
+  });
   if (!place.directory) return;
-  directory.emplace(*place.directory, Member{Address::parse(peers.address()), config.role, peers.shared().incarnation},
-                    config.peer_timeout, reactor, store, jobs, peers.links());
+  directory.emplace(*place.directory,
+                    Member{Address::parse(peers.address()), std::string(peers.role.name), peers.context.incarnation},
+                    config.peer_timeout, reactor, store, jobs, peers.links);
 }
 
 void Cluster::describe() {
-  if (directory) directory->describe(peers_.role(), is_draining_);
+  if (directory) directory->describe(peers_.role.name, peers_.role.is_draining);
+}
+
+void Cluster::set_role(std::string_view name, Time now) {
+  peers_.set_role(name, now);
+  describe();
+}
+
+void Cluster::add_sources(FetchSources& sources, kvs_status& shortfall, Time now) {
+  if (peers_.role.is_draining) return;
+  for (const auto& link : peers_.links.all()) {
+    if (link->use != Link::Use::kLocks) continue;
+    if (link->wake(now)) {
+      sources.links.emplace_back(link.get());
+    } else if (link->state() != Link::State::kSelf) {
+      shortfall = KVS_PEER_FAILED;
+    }
+  }
+  if (directory) sources.directory = &*directory;
+  if (directory || !sources.links.empty()) sources.peers = &peers_.context;
 }
 
 std::vector<Address> Cluster::others(bool with_draining) const {
   std::map<std::string, Address> found;
-  for (const auto& link : peers_.links().all()) {
+  for (const auto& link : peers_.links.all()) {
     if (link->use == Link::Use::kLocks && link->state() != Link::State::kSelf)
       found[link->address().text()] = link->address();
   }
@@ -61,7 +84,7 @@ std::vector<Address> Cluster::others(bool with_draining) const {
 
 // ---- Surveys ----
 
-void Cluster::survey(const Request& request, RequestServer& router, const Caller& caller) {
+void Cluster::survey(const Request& request, const Caller& caller) {
   jobs_.check_room();
   const Request ask{.verb = "survey",
                     .namespaces = request.namespaces,
@@ -75,12 +98,12 @@ void Cluster::survey(const Request& request, RequestServer& router, const Caller
     std::vector<Survey::Row> rows;
     int parts_left = 2;
   };
-  const auto add = [&router, caller, report = std::make_shared<Report>()](std::vector<Survey::Row> rows, bool is_own) {
+  const auto add = [caller, report = std::make_shared<Report>()](std::vector<Survey::Row> rows, bool is_own) {
     report->rows.insert(is_own ? report->rows.begin() : report->rows.end(), rows.begin(), rows.end());
     if (--report->parts_left != 0) return;
     const std::string json = survey_report(report->rows);
-    if (json.size() < kMessageBytesMax - 1024) return router.send(caller, {.json = json});
-    router.send(caller, {.status = KVS_LIMIT, .error = "the nodes' answers do not fit a message; ask for fewer keys"});
+    if (json.size() < kMessageBytesMax - 1024) return caller.reply({.json = json});
+    caller.reply({.status = KVS_LIMIT, .error = "the nodes' answers do not fit a message; ask for fewer keys"});
   };
   const auto add_own = [add, address = Address::parse(peers_.address())](const Reply& reply) {
     if (reply.status == KVS_RUNNING) return add({{address, KVS_TIMEOUT, "the deadline passed"}}, true);
@@ -94,14 +117,8 @@ void Cluster::survey(const Request& request, RequestServer& router, const Caller
   }
   const HoldId id = jobs_.own_id();
   Hold none{.about = {.owner = id.owner, .id = id.id}};
-  jobs_.start<Survey>(none, now, peers_.links(), others(true), encode(ask), deadline,
+  jobs_.start<Survey>(none, now, peers_.links, others(true), encode(ask), deadline,
                       [add](std::vector<Survey::Row> rows) { add(std::move(rows), false); });
-}
-
-NamespaceId Cluster::space_of(const Request& request) const {
-  check_query(request);
-  if (request.namespaces.size() != 1) throw Error(KVS_INVALID, "{} takes one namespace", request.topic);
-  return store_.namespaces.find(as_view(request.namespaces.front()), request.layout(0));
 }
 
 void Cluster::answer(const Request& request, Time deadline, const Removals::Done& done) {
@@ -109,9 +126,9 @@ void Cluster::answer(const Request& request, Time deadline, const Removals::Done
   if (request.topic != "flush" && request.topic != "where") {
     throw Error(KVS_INVALID, "there is no survey {:?}", request.topic.substr(0, kVerbBytesShown));
   }
-  const std::array spaces{space_of(request)};
+  const std::array spaces{store_.find_space(request)};
   if (request.topic == "flush") {
-    return peers_.orders().obey(as_view(request.namespaces.front()), request.order, deadline, [done](Reply reply) {
+    return peers_.orders.obey(as_view(request.namespaces.front()), request.order, deadline, [done](Reply reply) {
       const std::string json = fmt::format(R"({{"removed":{}}})", reply.count);
       if (reply.status == KVS_OK) reply.json = json;
       done(std::move(reply));
@@ -125,33 +142,30 @@ void Cluster::answer(const Request& request, Time deadline, const Removals::Done
 
 // ---- Leaving ----
 
-void Cluster::drain(const Request& request, RequestServer& router, const Caller& caller) {
+void Cluster::drain(const Request& request, const Caller& caller) {
   const Time now = Clock::now();
   jobs_.cancel(drain_, now);
   Hold& hold = add_task(store_.holds, jobs_, jobs_.own_id());
   drain_ = hold.id();
-  if (!std::exchange(is_draining_, true)) log(Level::kInfo, "draining: this node takes no new work");
+  if (!std::exchange(peers_.role.is_draining, true)) log(Level::kInfo, "draining: this node takes no new work");
   describe();
-  on_drain_or_resume();
   const auto handed = std::make_shared<Drain::Handed>();
   const uint64_t bytes = request.sizes.empty() ? arena_bytes_ / kShareOfArenaDrained : request.sizes.front();
   const auto outcome =
       jobs_.start<Drain>(hold, now, peers_, store_, jobs_, others(false), bytes, deadline_for(request, now), handed)
           .outcome();
-  jobs_.await(drain_, 0, Millis(2 * kTimeoutMsMax), [this, &router, caller, id = drain_, handed, outcome] {
-    jobs_.cancel(id, Clock::now());
+  jobs_.await(drain_, 0, Millis(2 * kTimeoutMsMax), [this, caller, id = drain_, handed, outcome] {
     store_.release(id);
-    router.send(
-        caller,
+    caller.reply(
         {.count = handed->objects, .shortfall = outcome->status, .items = handed->bytes, .cause = outcome->cause});
   });
 }
 
-void Cluster::resume() {
+void Cluster::resume(const Caller& caller) {
   jobs_.cancel(drain_, Clock::now());
-  if (std::exchange(is_draining_, false)) log(Level::kInfo, "this node takes work again");
+  if (std::exchange(peers_.role.is_draining, false)) log(Level::kInfo, "this node takes work again");
   describe();
-  on_drain_or_resume();
+  caller.reply({});
 }
 
 }  // namespace kvside

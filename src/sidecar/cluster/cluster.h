@@ -12,31 +12,29 @@ class Cluster {
   Cluster(const Config& config, const Peers::Place& place, Peers& peers, Reactor& reactor, Store& store, Jobs& jobs);
 
   // These three are clients' verbs, and may answer later.
-  void survey(const Request& request, RequestServer& router, const Caller& caller);
-  void drain(const Request& request, RequestServer& router, const Caller& caller);
-  void resume();
-  // This node's part of a survey. The reply has JSON, or KVS_RUNNING at the deadline, and then the request can be
-  // repeated.
-  void answer(const Request& request, Time deadline, const Removals::Done& done);
-  // Call when the node's role has changed.
-  void describe();
-
-  [[nodiscard]] bool is_draining() const { return is_draining_; }
+  void survey(const Request& request, const Caller& caller);
+  void drain(const Request& request, const Caller& caller);
+  void resume(const Caller& caller);
+  void set_role(std::string_view name, Time now);
+  // Adds the peers that a client's lock asks. A peer that is away sets `shortfall`.
+  void add_sources(FetchSources& sources, kvs_status& shortfall, Time now);
 
   std::optional<ClusterIndex> directory;
   std::function<std::string()> own_stats;
-  std::function<void()> on_drain_or_resume;
 
  private:
+  // This node's part of a survey. The reply has JSON. At the deadline it has KVS_RUNNING, and the request can be
+  // repeated.
+  void answer(const Request& request, Time deadline, const Removals::Done& done);
+  // Tells the directory of the node's role, and whether it drains.
+  void describe();
   [[nodiscard]] std::vector<Address> others(bool with_draining) const;
-  [[nodiscard]] NamespaceId space_of(const Request& request) const;
 
   Peers& peers_;
   Store& store_;
   Jobs& jobs_;
   DnsDiscovery dns_discovery_;
   uint64_t arena_bytes_;
-  bool is_draining_ = false;
   HoldId drain_{};
 };
 

@@ -1,9 +1,11 @@
 #include "sidecar/cluster/cluster_index.h"
 
+#include "sidecar/fetch/fetch.h"
+
 namespace kvside {
 namespace {
 
-constexpr size_t kHintsInASearch = 128, kPeersForAMiss = 3, kSparePeers = 2, kPeersWithNoDirectory = 8;
+constexpr size_t kPeersForAMiss = 3, kSparePeers = 2, kPeersWithNoDirectory = 8;
 constexpr size_t kPlacesInATurn = 512, kRefillBacklogMax = 8192;
 
 }  // namespace
@@ -51,7 +53,12 @@ void ClusterIndex::lost(const NamespaceRecord& space, std::string_view key, Depa
     const std::array keys{as_bytes(key)};
     if (count_hits(store_.find_in_any_tier({successor, keys}), 1) != 0) return;
   }
-  changes_.emplace_back(hint_of(space.name(), key), false);
+  tell(hint_of(space.name(), key), false);
+}
+
+void ClusterIndex::tell(Hint hint, bool is_stored) {
+  changes_.emplace_back(hint, is_stored);
+  timer_.run_by(Time::min());
 }
 
 IndexPublisher::State ClusterIndex::state() const {
@@ -65,6 +72,7 @@ bool ClusterIndex::take_state() {
   const IndexPublisher::State before = std::exchange(state_, publisher_.state());
   if (state_.refills != before.refills) next_refill_ = Time::min();
   refill_credit_ = state_.is_up ? kRefillBacklogMax - std::min(state_.backlog, kRefillBacklogMax) : 0;
+  timer_.run_by(Time::min());
   if (state_.members == before.members && state_.is_up == before.is_up) return false;
 
   // Those that have given the most.
@@ -100,21 +108,18 @@ void ClusterIndex::tick(Time now) {
     ++overdue_;
     give(awaited_.front(), {.has_failed = true}, now);
   }
-}
-
-Time ClusterIndex::next_check() const {
-  if (!changes_.empty() || (is_refilling() && refill_credit_ != 0)) return Time::min();
-  return std::min(next_refill_, awaited_.empty() ? Time::max() : awaited_.front().deadline);
+  if (is_refilling() && refill_credit_ != 0) timer_.run_by(Clock::now());
+  timer_.run_by(std::min(next_refill_, awaited_.empty() ? Time::max() : awaited_.front().deadline));
 }
 
 // ---- Asking ----
 
-void ClusterIndex::find_peers(Fetch& fetch, Time now) {
-  const Awaited awaited{fetch.id(), now + patience_, fetch.is_chain()};
+void ClusterIndex::find_peers(uint64_t search, std::span<const Object> objects, bool is_chain, Time now) {
+  const Awaited awaited{search, now + patience_, is_chain};
   if (!state_.is_up || overdue_ != 0) return give(awaited, {.has_failed = true}, now);
   std::vector<Hint> hints;
-  for (const auto& [space, key] : fetch.seek(kHintsInASearch))
-    hints.push_back(hint_of(store_.namespaces[space].name(), key));
+  for (const auto& [space, key] : objects) hints.push_back(hint_of(store_.namespaces[space].name(), key));
+  timer_.run_by(awaited.deadline);
   awaited_.push_back(awaited);
   lookup_.search(std::move(hints));
   ++searches_;
@@ -133,9 +138,9 @@ bool ClusterIndex::take_searches() {
   return false;
 }
 
-void ClusterIndex::add_link(Links::All& chosen, const Address& address, Time now) {
+void ClusterIndex::add_link(std::vector<LinkRef>& chosen, const Address& address, Time now) {
   try {
-    const std::shared_ptr<Link> link = links_.demand(address, now);
+    const LinkRef link = links_.demand(address, now);
     if (link->wake(now) && std::ranges::count(chosen, link) == 0) chosen.push_back(link);
   } catch (const Error& error) {
     log(Level::kDebug, "{}", error.what());
@@ -143,8 +148,8 @@ void ClusterIndex::add_link(Links::All& chosen, const Address& address, Time now
 }
 
 // From the last object back, since tails are evicted first: who has an object of a chain most likely has those before.
-Fetch::Leads ClusterIndex::choose(const IndexLookup::Search& search, bool is_chain, Time now) {
-  Fetch::Leads leads;
+Leads ClusterIndex::choose(const IndexLookup::Search& search, bool is_chain, Time now) {
+  Leads leads;
   std::vector<Address> spares;
   for (size_t index = search.holders.size(); index-- != 0;) {
     const IndexLookup::Holders& holders = search.holders[index];
@@ -163,7 +168,7 @@ Fetch::Leads ClusterIndex::choose(const IndexLookup::Search& search, bool is_cha
   }
   if (spares.empty()) return leads;
   leads.spares = [this, spares](Time then) {
-    Links::All links;
+    std::vector<LinkRef> links;
     for (const Address& address : spares) add_link(links, address, then);
     return links;
   };
@@ -171,12 +176,12 @@ Fetch::Leads ClusterIndex::choose(const IndexLookup::Search& search, bool is_cha
 }
 
 void ClusterIndex::give(const Awaited& awaited, const IndexLookup::Search& search, Time now) {
-  jobs_.advance(awaited.fetch, [&](Job& job) {
-    Fetch::Leads leads = choose(search, awaited.is_chain, now);
+  jobs_.deliver(awaited.search, [=, this](Job& job) {
+    Leads leads = choose(search, awaited.is_chain, now);
     finds_ += leads.links.empty() ? 0 : 1;
     for (const Address& address : std::span(known_).first(search.has_failed ? known_.size() : 0))
       add_link(leads.links, address, now);
-    static_cast<Fetch&>(job).follow(std::move(leads), now);
+    static_cast<Fetch&>(job).follow(awaited.search, leads, now);
   });
 }
 

@@ -5,24 +5,21 @@
 #include <deque>
 
 #include "sidecar/cluster/index_lookup.h"
-#include "sidecar/fetch/fetch.h"
+#include "sidecar/fetch/context.h"
 #include "sidecar/peers/links.h"
 #include "sidecar/store/observer.h"
 
 namespace kvside {
 
-class ClusterIndex final : Observer {
+class ClusterIndex final : public PeerDirectory, Observer {
  public:
   ClusterIndex(const ValkeyServer& server, Member self, Millis timeout, Reactor& reactor, Store& store, Jobs& jobs,
                Links& links);
   ~ClusterIndex() override;
 
   void describe(std::string_view role, bool is_draining);
-  // For a fetch that has just started, and awaits more peers. It gets them at once if the directory is away or slow.
-  void find_peers(Fetch& fetch, Time now);
-  // Call after every turn of the reactor, and again by next_check().
-  void tick(Time now);
-  [[nodiscard]] Time next_check() const;
+  // The answer comes at once if the directory is away or slow.
+  void find_peers(uint64_t search, std::span<const Object> objects, bool is_chain, Time now) override;
 
   // As of the last beat, or the last that was answered.
   [[nodiscard]] const Members& members() const { return *state_.members; }
@@ -34,22 +31,24 @@ class ClusterIndex final : Observer {
 
  private:
   struct Awaited {
-    uint64_t fetch;
+    uint64_t search;
     Time deadline;
     bool is_chain;
   };
 
-  void stored(Slot slot, const Arrival& /*arrival*/) override { changes_.emplace_back(hint_at(slot), true); }
+  void stored(Slot slot, const Arrival& /*arrival*/) override { tell(hint_at(slot), true); }
   void removed(Slot slot, Departure why) override;
   void lost(const NamespaceRecord& space, std::string_view key, Departure why, uint64_t /*size*/) override;
   void flushed(const NamespaceRecord& /*space*/) override {}
   [[nodiscard]] Hint hint_at(Slot slot) const;
 
+  void tell(Hint hint, bool is_stored);
+  void tick(Time now);
   bool take_state();
   bool take_searches();
   void refill();
-  Fetch::Leads choose(const IndexLookup::Search& search, bool is_chain, Time now);
-  void add_link(Links::All& chosen, const Address& address, Time now);
+  Leads choose(const IndexLookup::Search& search, bool is_chain, Time now);
+  void add_link(std::vector<LinkRef>& chosen, const Address& address, Time now);
   void give(const Awaited& awaited, const IndexLookup::Search& search, Time now);
 
   Reactor& reactor_;
@@ -70,6 +69,7 @@ class ClusterIndex final : Observer {
   std::deque<Awaited> awaited_;
   size_t overdue_ = 0;          // Searches that came before those, and whose fetches have gone on without them.
   std::vector<Address> known_;  // Whom to ask with no directory.
+  Timer timer_{reactor_.timers, [this](Time now) { tick(now); }};
   uint64_t searches_ = 0, finds_ = 0;
 };
 

@@ -9,9 +9,8 @@ constexpr size_t kScannedInATick = 32768, kCandidatesMax = size_t{1} << 18U, kPu
 
 }  // namespace
 
-// A push that ends ticks this, also from inside it.
 void Drain::tick(Time now) {
-  if (is_stopping() || std::exchange(is_ticking_, true)) return;
+  if (is_stopping()) return;
   if (next_slot_ != kNoSlot) scan();
   for (auto next = flights_.begin(); next != flights_.end();) {
     if (next->outcome->status == KVS_RUNNING) {
@@ -33,7 +32,6 @@ void Drain::tick(Time now) {
     conclude(now);
   }
   Task::tick(now);
-  is_ticking_ = false;
 }
 
 void Drain::scan() {
@@ -108,15 +106,16 @@ void Drain::push(const Candidate& tip, Time now) {
               .namespaces = {as_bytes(space.name())},
               .layouts = {as_bytes(space.layout())},
               .address = own,
-              .role = peers_.role()};
+              .role = peers_.role.name};
   for (const Slot slot : chain) ask.keys.push_back(as_bytes(store_.objects[slot].key()));
   try {
-    std::shared_ptr<Link> link = peers_.links().demand(heir, now);
+    LinkRef link = peers_.links.demand(heir, now);
     if (!link->wake(now)) throw Error(KVS_PEER_FAILED, "{}", link->trouble());
     Hold& hold = add_task(store_.holds, jobs_, jobs_.own_id(), std::move(chain));
-    Push& job = jobs_.start<Push>(hold, now, peers_.peer_leases(), std::move(link), encode(ask), std::nullopt,
-                                  ask.keys.size(), Time::max());
+    Push& job = jobs_.start<Push>(hold, now, peers_.leases, std::move(link), encode(ask), std::nullopt, ask.keys.size(),
+                                  Time::max());
     job.parent = id();
+    jobs_.wake(id());  // The push may have failed at once.
     flights_.push_back({hold.id(), job.outcome(), tip, heir});
   } catch (const Error& error) {
     disinherit(heir, tip, error.what());

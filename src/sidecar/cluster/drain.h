@@ -64,7 +64,6 @@ class Drain final : public Task {
   std::unordered_set<uint64_t> counted_;
   std::string last_cause_ = "this node has no peer";
   size_t next_heir_ = 0;
-  bool is_ticking_ = false;
 };
 
 }  // namespace kvside

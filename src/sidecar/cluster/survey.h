@@ -11,7 +11,7 @@ class Survey final : public Task {
     Address address;
     kvs_status status = KVS_RUNNING;
     std::string text;  // The node's JSON, or why there is none.
-    std::shared_ptr<Link> link;
+    LinkRef link;
   };
   // It has no row for an address that turned out to be this node's.
   using Done = std::function<void(std::vector<Row>)>;

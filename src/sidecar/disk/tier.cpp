@@ -127,7 +127,7 @@ void Tier::take_news() {
   const Time now = Clock::now();
   writer_.workers().finish(now);
   for (const ucx::Landed& landed : reader_.take_news(now)) {
-    jobs_.advance(landed.transfer, [&](Job& job) { job.landed(landed, now); });
+    jobs_.deliver(landed.transfer, [&](Job& job) { job.landed(landed, now); });
   }
 }
 

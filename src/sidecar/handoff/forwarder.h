@@ -9,6 +9,8 @@
 
 namespace kvside {
 
+class Link;
+
 class Forwarder {
  public:
   Forwarder(Queues& queues, std::string place) : queues_(queues), place_(std::move(place)) {}
@@ -46,6 +48,9 @@ class Forwarder {
   [[nodiscard]] const char* state() const;
   // Forgets what was heard of the place, so that is_known() waits for a fresh answer.
   virtual void ask_anew() = 0;
+  // Each of these returns whether the event concerns this forwarder.
+  virtual bool link_changed(const Link& /*link*/, Time /*now*/) { return false; }
+  virtual bool replied(const Link& /*link*/, const Reply& /*reply*/, Time /*now*/) { return false; }
 
   bool is_watched = false;  // Somebody wants its state, even while it has no tickets.
   uint64_t last_turn = 0;

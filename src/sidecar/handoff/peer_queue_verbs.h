@@ -8,17 +8,17 @@ namespace kvside {
 
 class PeerQueueVerbs {
  public:
-  PeerQueueVerbs(QueueManager& manager, Store& store, Jobs& jobs, Peers& peers, uint64_t arena_bytes);
+  // Adds the verbs to the server for peers.
+  PeerQueueVerbs(QueueManager& manager, Peers& peers, uint64_t arena_bytes);
 
  private:
-  [[nodiscard]] bool is_draining() const;
-  Queue& queue_of(const Request& request);
+  [[nodiscard]] bool is_draining() const { return peers_.role.is_draining; }
+  Queue& queue_of(const Caller& caller);
   void follow(const Request& request, const Caller& caller);
   void recall(const Request& request, const Caller& caller);
   void forward(const Request& request, const Caller& caller);
   // Throws KVS_INVALID if this node could never hold the ticket.
   void check_fits(const Request& request, const TicketInfo& info) const;
-  HoldId start_pull(const Request& request, Time now);
   // Returns false if the ticket is new, has not expired, and there is room for it.
   bool answer_early(const Queue& queue, const TicketInfo& info, bool has_expired, const Caller& caller);
   void finish(HoldId lease, const Request& request, const Caller& caller);

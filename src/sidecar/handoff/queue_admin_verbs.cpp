@@ -14,7 +14,7 @@ struct Route {
   std::string source, place;
   kvs_status refusal = KVS_OK;
   std::string cause;
-  std::shared_ptr<Forwarder> forwarder;
+  std::shared_ptr<const Forwarder> forwarder;
 };
 
 // Asks each destination, and binds all that agree at one time, so that a source's backlog goes to each of them.
@@ -100,23 +100,24 @@ auto options_of(const QueueNote& note) {
 
 }  // namespace
 
-Queue& QueueVerbs::own(const Request& request) {
+Queue& QueueVerbs::own(const Caller& caller) {
+  const Request& request = caller.request();
   Queue& queue = queues_.get(request.queue);
   const QueueNote& master = queues_.master_of(queue).note;
   const bool is_guarded = !master.grants.empty() || request.verb == "grant";
-  if (is_guarded && uid() != 0 && uid() != master.creator) {
+  if (is_guarded && uid_of(caller) != 0 && uid_of(caller) != master.creator) {
     throw Error(KVS_DENIED, "only root and the user {} can change the queue {:?}", master.creator, master.name);
   }
   return queue;
 }
 
-void QueueVerbs::create(HoldId /*id*/, const Request& request, const Caller& caller) {
+void QueueVerbs::create(const Request& request, const Caller& caller) {
   QueueNote note{.name = std::string(request.queue),
                  .model = std::string(request.name),
                  .depth = request.depth != 0 ? request.depth : kDepthDefault,
                  .deliveries_max = request.deliveries != 0 ? request.deliveries : kDeliveriesDefault,
                  .ttl_ms = request.timeout_ms,
-                 .creator = uid(),
+                 .creator = uid_of(caller),
                  .is_ordered = (request.flags & KVS_GROUP_ORDERED) != 0};
   if (is_remote(note.name) || note.name == KVS_DISCARD || master_name(parse_place(note.name)) != note.name) {
     throw Error(KVS_INVALID, "a queue's name cannot have a \"/\", be {:?} or end in {:?}", KVS_DISCARD,
@@ -129,7 +130,7 @@ void QueueVerbs::create(HoldId /*id*/, const Request& request, const Caller& cal
   for (const kvs_bytes given : request.places) {
     std::string member = parse_place(as_view(given));
     if (std::ranges::count(note.members, member) != 0) throw Error(KVS_INVALID, "the group has {:?} twice", member);
-    if (!is_remote(member)) open(request, member, KVS_ACCESS_WRITE);
+    if (!is_remote(member)) open(caller, member, KVS_ACCESS_WRITE);
     if (is_remote(member)) manager_.routing.check_has_peers();
     note.members.push_back(std::move(member));
   }
@@ -141,17 +142,17 @@ void QueueVerbs::create(HoldId /*id*/, const Request& request, const Caller& cal
   } else if (options_of(old->note) != options_of(note)) {
     throw Error(KVS_EXISTS, "there is a queue or group {:?} already, with other options", note.name);
   }
-  router_.send(caller, {});
+  caller.reply({});
 }
 
-void QueueVerbs::destroy(HoldId /*id*/, const Request& request, const Caller& caller) {
-  const size_t dropped = queues_.remove(own(request));
+void QueueVerbs::destroy(const Request& /*request*/, const Caller& caller) {
+  const size_t dropped = queues_.remove(own(caller));
   manager_.routing.reconfigure();
-  router_.send(caller, {.count = dropped});
+  caller.reply({.count = dropped});
 }
 
-void QueueVerbs::mark(HoldId /*id*/, const Request& request, const Caller& caller) {
-  Queue& group = own(request);
+void QueueVerbs::mark(const Request& request, const Caller& caller) {
+  Queue& group = own(caller);
   const std::string member = parse_place(request.name);
   if (std::ranges::count(group.note.members, member) == 0) {
     throw Error(KVS_NOT_FOUND, "{:?} is no group with a member {:?}", group.note.name, member);
@@ -161,11 +162,11 @@ void QueueVerbs::mark(HoldId /*id*/, const Request& request, const Caller& calle
     if (request.flags != 0) note.marked.push_back(member);
   });
   manager_.routing.reconfigure();
-  router_.send(caller, {});
+  caller.reply({});
 }
 
-void QueueVerbs::grant(HoldId /*id*/, const Request& request, const Caller& caller) {
-  Queue& queue = own(request);
+void QueueVerbs::grant(const Request& request, const Caller& caller) {
+  Queue& queue = own(caller);
   const std::string grantee = parse_grantee(request.name, request.session);
   if (queue.holds_exceptions()) throw Error(KVS_INVALID, "a queue of exceptions has the grants of its own queue");
   if (request.flags > (KVS_ACCESS_READ | KVS_ACCESS_WRITE))
@@ -175,10 +176,11 @@ void QueueVerbs::grant(HoldId /*id*/, const Request& request, const Caller& call
     if (request.flags != 0) note.grants[grantee] = request.flags;
     if (note.grants.size() > kGrantsMax) throw Error(KVS_LIMIT, "the queue is at its limit of {} grants", kGrantsMax);
   });
-  router_.send(caller, {});
+  caller.reply({});
 }
 
-void QueueVerbs::bind(HoldId id, const Request& request, const Caller& caller) {
+void QueueVerbs::bind(const Request& request, const Caller& caller) {
+  const HoldId id = sessions_.new_hold(request);
   check_route_count(request.places.size());
   if (request.sources.size() != request.places.size())
     throw Error(KVS_INVALID, "each route needs a source and a place");
@@ -187,13 +189,13 @@ void QueueVerbs::bind(HoldId id, const Request& request, const Caller& caller) {
   for (size_t item = 0; item < routes.size(); ++item) {
     Route& route = routes[item];
     try {
-      const Queue& source = open(request, as_view(request.sources[item]), KVS_ACCESS_READ);
+      const Queue& source = open(caller, as_view(request.sources[item]), KVS_ACCESS_READ);
       route = {source.note.name, parse_place(as_view(request.places[item]))};
       if (!binds) continue;
       for (const std::string& member : source.note.members) {
-        if (!is_remote(member)) open(request, member, KVS_ACCESS_READ);
+        if (!is_remote(member)) open(caller, member, KVS_ACCESS_READ);
       }
-      if (!is_remote(route.place) && route.place != KVS_DISCARD) open(request, route.place, KVS_ACCESS_WRITE);
+      if (!is_remote(route.place) && route.place != KVS_DISCARD) open(caller, route.place, KVS_ACCESS_WRITE);
     } catch (const Error& error) {
       route = {.refusal = error.status(), .cause = error.what()};
     }
@@ -202,29 +204,15 @@ void QueueVerbs::bind(HoldId id, const Request& request, const Caller& caller) {
     jobs_.start<Binding>(add_task(store_.holds, jobs_, id), now, manager_, std::move(routes), binds,
                          now + time_for(request));
   }
-  send_task(router_, caller, store_.holds.find(id), 0);
+  Hold& task = store_.get(id, HoldKind::kTask);
+  task.verb = request.verb;
+  send_task(caller, &task, 0);
 }
 
-void QueueVerbs::time(HoldId /*id*/, const Request& request, const Caller& caller) {
+void QueueVerbs::time(const Request& request, const Caller& caller) {
   if (request.flags == 0) queues_.timings.reset();
   if (request.flags != 0 && !queues_.timings) queues_.timings.emplace();
-  router_.send(caller, {});
-}
-
-void QueueVerbs::drop_flushed_tickets(std::string_view space) {
-  queues_.drop_if([&](const Ticket& ticket) {
-    return std::ranges::any_of(queues_.spaces_of(ticket), [&](const NamespaceRecord* record) {
-      return record->state != State::kLive && record->name() == space;
-    });
-  });
-}
-
-size_t QueueVerbs::clear(std::string_view model) {
-  return queues_.drop_if([&](const Ticket& ticket) {
-    return is_of_model(queues_.master_of(*ticket.queue).note.model, model) ||
-           std::ranges::any_of(queues_.spaces_of(ticket),
-                               [&](const NamespaceRecord* space) { return is_of_model(space->name(), model); });
-  });
+  caller.reply({});
 }
 
 }  // namespace kvside

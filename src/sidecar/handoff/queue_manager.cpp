@@ -16,11 +16,10 @@ void check_access(const Queue& master, uint32_t access, std::initializer_list<st
               access == KVS_ACCESS_READ ? "read" : "write", master.note.name);
 }
 
-void QueueManager::await(RequestServer& router, const Caller& caller, const Queue& queue, Millis wait,
-                         Attempt attempt) {
+void QueueManager::await(const Caller& caller, const Queue& queue, Millis wait, Attempt attempt) {
   const Time now = Clock::now();
   const std::string name = queue.note.name;
-  Waiter waiter{router, caller, queue.id(), now + (waiter_count_ < kQueueWaitersMax ? wait : Millis::zero()),
+  Waiter waiter{caller, queue.id(), now + (waiter_count_ < kQueueWaitersMax ? wait : Millis::zero()),
                 std::move(attempt)};
   // Those who came earlier go first.
   settle(now);
@@ -38,7 +37,7 @@ bool QueueManager::run(const std::string& name, Waiter& waiter, Time now) {
     if (queue.id() != waiter.queue_id) throw Error(KVS_NOT_FOUND, "the queue {:?} was removed", name);
     return waiter.attempt(queue, now >= waiter.deadline);
   } catch (const Error& error) {
-    waiter.router.send(waiter.caller, {.status = error.status(), .error = error.what()});
+    waiter.caller.reply({.status = error.status(), .error = error.what()});
     return true;
   }
 }
@@ -75,8 +74,24 @@ Time QueueManager::settle(Time now) {
     }
     wake(name, now);
   }
-  for (const auto& [router, caller] : std::exchange(late_, {})) router->send(caller, {});
+  for (const Caller& caller : std::exchange(late_, {})) caller.reply({});
   return std::min({next_deadline_, queues.next_expiry(now), routing.next_check()});
+}
+
+void QueueManager::drop_flushed_tickets(std::string_view space) {
+  queues.drop_if([&](const Ticket& ticket) {
+    return std::ranges::any_of(queues.spaces_of(ticket), [&](const NamespaceRecord* record) {
+      return record->state != State::kLive && record->name() == space;
+    });
+  });
+}
+
+size_t QueueManager::drop_tickets_of_model(std::string_view model) {
+  return queues.drop_if([&](const Ticket& ticket) {
+    return is_of_model(queues.master_of(*ticket.queue).note.model, model) ||
+           std::ranges::any_of(queues.spaces_of(ticket),
+                               [&](const NamespaceRecord* space) { return is_of_model(space->name(), model); });
+  });
 }
 
 }  // namespace kvside

@@ -16,18 +16,21 @@ class QueueManager {
       : queues(records, store, arena), routing(queues, peers) {}
 
   // Makes the attempt now, after each change of the queue, and when the time is up. What it throws is the answer.
-  void await(RequestServer& router, const Caller& caller, const Queue& queue, Millis wait, Attempt attempt);
+  void await(const Caller& caller, const Queue& queue, Millis wait, Attempt attempt);
   // For an attempt that has succeeded: the answer waits until all who waited for its change have had theirs.
-  void answer_last(RequestServer& router, const Caller& caller) { late_.emplace_back(&router, caller); }
+  void answer_last(const Caller& caller) { late_.push_back(caller); }
   // Acts on all changes. Call after every turn of the reactor; returns when to call again at the latest.
   Time settle(Time now);
+  // Returns how many tickets there were.
+  size_t drop_tickets_of_model(std::string_view model);
+  // Drops the tickets that refer to a flushed namespace of this name.
+  void drop_flushed_tickets(std::string_view space);
 
   Queues queues;
   Routing routing;
 
  private:
   struct Waiter {
-    RequestServer& router;
     Caller caller;
     uint64_t queue_id;
     Time deadline;
@@ -39,7 +42,7 @@ class QueueManager {
 
   std::map<std::string, std::list<Waiter>> waiters_;  // By queue.
   size_t waiter_count_ = 0;
-  std::vector<std::pair<RequestServer*, Caller>> late_;
+  std::vector<Caller> late_;
   Time next_deadline_ = Time::max();
   std::set<std::string> stuck_;  // Queues that found the records full.
 };

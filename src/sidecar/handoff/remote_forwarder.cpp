@@ -7,12 +7,11 @@ constexpr Millis kRedialPause{200};
 
 }  // namespace
 
-RemoteForwarder::RemoteForwarder(Queues& queues, const std::string& place, Peers* peers, uint32_t serial)
+RemoteForwarder::RemoteForwarder(Queues& queues, const std::string& place, Peers* peers)
     : Forwarder(queues, place),
       peers_(peers),
       address_(place.substr(0, place.find('/'))),
-      name_(place.substr(place.find('/') + 1)),
-      id_base_(Links::kNoJob | uint64_t{serial} << 32U) {}
+      name_(place.substr(place.find('/') + 1)) {}
 
 void RemoteForwarder::ask_anew() {
   if (taken() != 0 || offer_id_ != 0) return;
@@ -47,8 +46,8 @@ Time RemoteForwarder::step(Time now) {
 
 // Returns whether requests can go out. If not, the link's next change or a reply brings another step.
 bool RemoteForwarder::connect(Time now) {
-  need_peers(peers_).check_may_send();
-  if (!link_) link_ = peers_->links().reach(peer_address(address_), now);
+  need_peers(peers_).role.check_may_send();
+  if (!link_) link_ = peers_->links.reach(peer_address(address_), now);
   return link_->state() == Link::State::kUp && link_->use != Link::Use::kDraining;
 }
 
@@ -76,7 +75,7 @@ void RemoteForwarder::forward(Ticket& ticket, Time now) {
 
 uint64_t RemoteForwarder::send(Request request, Time now) {
   const std::string own = peers_->address();
-  const uint64_t id = request.id = id_base_ | ++last_id_;
+  const uint64_t id = request.id = peers_->links.new_request_id();
   if (request.verb == "forward" && request.target == 0) lease_id_ = id;
   request.timeout_ms = link_->lease_life_ms();
   request.address = own;
@@ -92,12 +91,20 @@ void RemoteForwarder::fail(kvs_status why, std::string_view cause, Time now) {
   retry_at_ = now + kRedialPause;
 }
 
-void RemoteForwarder::link_changed(Time now) {
-  if (link_->state() == Link::State::kUp) return;
-  fail(link_->state() == Link::State::kSelf ? KVS_INVALID : KVS_PEER_FAILED, link_->trouble(), now);
+bool RemoteForwarder::link_changed(const Link& link, Time now) {
+  if (&link != link_.get()) return false;
+  if (link.state() != Link::State::kUp)
+    fail(link.state() == Link::State::kSelf ? KVS_INVALID : KVS_PEER_FAILED, link.trouble(), now);
+  return true;
 }
 
-void RemoteForwarder::replied(const Reply& reply, Time now) {
+bool RemoteForwarder::replied(const Link& link, const Reply& reply, Time now) {
+  const bool is_awaited = &link == link_.get() && (reply.id == follow_id_ || reply.id == offer_id_);
+  if (is_awaited) take(reply, now);
+  return is_awaited;
+}
+
+void RemoteForwarder::take(const Reply& reply, Time now) {
   const kvs_status status = to_status(reply.status);
   const std::string cause = status > KVS_RUNNING ? fmt::format("peer {}: {}", address_, plain(reply.error)) : "";
   if (reply.id == follow_id_) {
@@ -105,7 +112,6 @@ void RemoteForwarder::replied(const Reply& reply, Time now) {
     if (status == KVS_OK && reply.queue_id != 0) return hear(reply);
     return fail(status > KVS_RUNNING ? status : KVS_PEER_FAILED, cause, now);
   }
-  if (reply.id != offer_id_) return;
   offer_id_ = 0;
   if (status == KVS_NOT_FOUND || status == KVS_DENIED) return fail(status, cause, now);
   if (const auto sent = static_cast<ptrdiff_t>(std::exchange(recalls_sent_, 0)); sent != 0) {

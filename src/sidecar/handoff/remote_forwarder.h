@@ -8,18 +8,16 @@ namespace kvside {
 
 class RemoteForwarder final : public Forwarder {
  public:
-  // Its requests have ids with `serial` in their upper half.
-  RemoteForwarder(Queues& queues, const std::string& place, Peers* peers, uint32_t serial);
+  RemoteForwarder(Queues& queues, const std::string& place, Peers* peers);
 
   Time step(Time now) override;
   void ask_anew() override;
-  [[nodiscard]] bool uses(const Link& link) const { return &link == link_.get(); }
-  void link_changed(Time now);
-  void replied(const Reply& reply, Time now);
-  static uint32_t serial_of(uint64_t request_id) { return (request_id & ~Links::kNoJob) >> 32U; }
+  bool link_changed(const Link& link, Time now) override;
+  bool replied(const Link& link, const Reply& reply, Time now) override;
 
  private:
   bool connect(Time now);
+  void take(const Reply& reply, Time now);
   void forward(Ticket& ticket, Time now);
   // Throws if it cannot be sent.
   uint64_t send(Request request, Time now);
@@ -27,9 +25,7 @@ class RemoteForwarder final : public Forwarder {
 
   Peers* peers_;
   std::string address_, name_;
-  std::shared_ptr<Link> link_;  // Only while it is in use, so that an unlink can drain.
-  uint64_t id_base_;
-  uint32_t last_id_ = 0;
+  LinkRef link_;                           // Only while it is in use, so that an unlink can drain.
   uint64_t follow_id_ = 0, offer_id_ = 0;  // Of the requests that have no reply yet.
   size_t recalls_sent_ = 0;
   uint64_t lease_id_ = 0;  // At the peer, while it pulls. The offer is then sent again, to wait for more.

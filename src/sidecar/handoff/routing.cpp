@@ -4,8 +4,6 @@ namespace kvside {
 namespace {
 
 constexpr size_t kStickyRequestsMax = 65536;
-// A probe's forwarder is looked at again after this, to let it go.
-constexpr Millis kProbeInterval{100};
 
 bool lists(const std::vector<std::string>& places, std::string_view place) {
   return std::ranges::find(places, place) != places.end();
@@ -41,20 +39,17 @@ Routing::Routing(Queues& queues, Peers* peers) : queues_(queues), peers_(peers) 
   reconfigure();
   if (peers == nullptr) return;
 
-  peers->links().on_change = [this](Link& link) {
-    for (const auto& [serial, weak] : remote_) {
-      const auto forwarder = weak.lock();
-      if (!forwarder->uses(link)) continue;
-      forwarder->link_changed(Clock::now());
-      due_.insert(forwarder->place());
+  peers->links.on_change = [this](Link& link) {
+    const Time now = Clock::now();
+    for (const auto& [place, entry] : forwarders_) {
+      if (entry.forwarder->link_changed(link, now)) due_.insert(place);
     }
   };
-  peers->links().on_reply = [this](Link& link, const Reply& reply) {
-    const auto found = remote_.find(RemoteForwarder::serial_of(reply.id));
-    const auto forwarder = found != remote_.end() ? found->second.lock() : nullptr;
-    if (!forwarder || !forwarder->uses(link)) return;
-    forwarder->replied(reply, Clock::now());
-    due_.insert(forwarder->place());
+  peers->links.on_reply = [this](Link& link, const Reply& reply) {
+    const Time now = Clock::now();
+    for (const auto& [place, entry] : forwarders_) {
+      if (entry.forwarder->replied(link, reply, now)) return (void)due_.insert(place);
+    }
   };
 }
 
@@ -63,20 +58,19 @@ Routing::Routing(Queues& queues, Peers* peers) : queues_(queues), peers_(peers) 
 Routing::Entry& Routing::entry_of(const std::string& place) {
   Entry& entry = forwarders_[place];
   if (!entry.forwarder && is_remote(place)) {
-    const auto forwarder = std::make_shared<RemoteForwarder>(queues_, place, peers_, ++last_serial_ & INT32_MAX);
-    remote_[last_serial_ & INT32_MAX] = forwarder;
-    entry.forwarder = forwarder;
+    entry.forwarder = std::make_unique<RemoteForwarder>(queues_, place, peers_);
   } else if (!entry.forwarder) {
-    entry.forwarder = std::make_shared<LocalForwarder>(queues_, place);
+    entry.forwarder = std::make_unique<LocalForwarder>(queues_, place);
   }
   due_.insert(place);
   return entry;
 }
 
-std::shared_ptr<Forwarder> Routing::probe(const std::string& place) {
-  std::shared_ptr<Forwarder> forwarder = entry_of(place).forwarder;
-  forwarder->ask_anew();
-  return forwarder;
+std::shared_ptr<const Forwarder> Routing::probe(const std::string& place) {
+  Entry& entry = entry_of(place);
+  entry.forwarder->ask_anew();
+  ++entry.probes;
+  return {entry.forwarder.get(), [this, place](const Forwarder* /*same*/) { --entry_of(place).probes; }};
 }
 
 void Routing::reconfigure() {
@@ -293,17 +287,14 @@ bool Routing::step(Time now) {
   const auto found = forwarders_.find(due_.extract(due_.begin()).value());
   if (found == forwarders_.end()) return true;
   Entry& entry = found->second;
-  const bool is_probed = entry.forwarder.use_count() > 1;
-  entry.forwarder->is_watched = is_probed || !entry.groups.empty() || (entry.has_route && !entry.forwarder->is_known());
+  entry.forwarder->is_watched =
+      entry.probes != 0 || !entry.groups.empty() || (entry.has_route && !entry.forwarder->is_known());
   // What has just been heard decides first what is still to be offered.
   review(entry);
-  entry.next_step = std::min(entry.forwarder->step(now), is_probed ? now + kProbeInterval : Time::max());
+  entry.next_step = entry.forwarder->step(now);
   review(entry);
   next_check_ = std::min(next_check_, entry.next_step);
-  if (!entry.forwarder->is_watched && !entry.has_route && entry.forwarder->is_idle()) {
-    forwarders_.erase(found);
-    std::erase_if(remote_, [](const auto& each) { return each.second.expired(); });
-  }
+  if (!entry.forwarder->is_watched && !entry.has_route && entry.forwarder->is_idle()) forwarders_.erase(found);
   return true;
 }
 

@@ -23,13 +23,14 @@ class Routing {
   // Throws KVS_INVALID if such a route cannot work, as in a loop on this node.
   void check_route(const Queue& source, const std::string& place) const;
   void check_has_peers() const { need_peers(peers_); }
-  // The forwarder stays, and follows its place, for as long as somebody shares it.
-  std::shared_ptr<Forwarder> probe(const std::string& place);
+  // The forwarder stays, and follows its place, for as long as the result is kept.
+  std::shared_ptr<const Forwarder> probe(const std::string& place);
   [[nodiscard]] const Forwarder& forwarder(const std::string& place) const { return *forwarders_.at(place).forwarder; }
 
  private:
   struct Entry {
-    std::shared_ptr<Forwarder> forwarder;
+    std::unique_ptr<Forwarder> forwarder;
+    size_t probes = 0;
     std::set<std::string> groups;  // Those that it is a member of.
     bool has_route = false;
     bool may_have_orphans = false;  // Legs whose route has been unbound.
@@ -57,8 +58,6 @@ class Routing {
   Queues& queues_;
   Peers* peers_;
   std::map<std::string, Entry> forwarders_;
-  std::map<uint32_t, std::weak_ptr<RemoteForwarder>> remote_;  // By serial.
-  uint32_t last_serial_ = 0;
   std::set<std::string> due_;
   Time next_check_ = Time::max();
   std::map<std::string, std::string> mergers_;  // From a member to the group whose routes it follows.

@@ -13,11 +13,38 @@ Ticket* oldest_waiting(const Queue& queue, const std::string& request) {
   return found != queue.waiting_by_request.end() && found->first.first == request ? found->second : nullptr;
 }
 
+// Keeps a ticket's objects in place while its sender waits. A repeat of the request shares the hold. If the repeat
+// names other objects, the earlier attempt is given up.
+class Sending {
+ public:
+  Sending(Store& store, HoldId id, std::vector<Slot> objects) : store_(store), id_(id), objects_(std::move(objects)) {
+    if (hold() != nullptr) return;
+    if (store.repeated(id, HoldKind::kTask) != nullptr) store.release(id);
+    PinnedEntries entries(store.holds, objects_);
+    store.add(id, HoldKind::kTask, entries, 1, false, unix_ms()).verb = "send";
+  }
+  Sending(const Sending&) = delete;
+  Sending& operator=(const Sending&) = delete;
+  ~Sending() {
+    if (hold() != nullptr) store_.release(id_);
+  }
+
+  // Null once the sender has given up.
+  [[nodiscard]] const Hold* hold() const {
+    const Hold* found = store_.holds.find(id_);
+    return found != nullptr && found->verb == "send" && found->entries == objects_ ? found : nullptr;
+  }
+
+ private:
+  Store& store_;
+  HoldId id_;
+  std::vector<Slot> objects_;
+};
+
 }  // namespace
 
-// ZeroMQ ends the address of a local caller with what SO_PEERCRED gives: ":uid:gid:pid".
-uint64_t QueueVerbs::uid() const {
-  const std::string_view address = router_.caller_host();
+uint64_t QueueVerbs::uid_of(const Caller& caller) {
+  const std::string_view address = caller.host();
   size_t colon = address.size();
   for (int field = 0; field < 3 && colon - 1 < address.size(); ++field) colon = address.rfind(':', colon - 1);
   uint64_t uid = 0;
@@ -28,10 +55,11 @@ uint64_t QueueVerbs::uid() const {
   return uid;
 }
 
-Queue& QueueVerbs::open(const Request& request, std::string_view name, uint32_t access) {
+Queue& QueueVerbs::open(const Caller& caller, std::string_view name, uint32_t access) {
   Queue& queue = queues_.get(name);
   if (const Queue& master = queues_.master_of(queue); !master.note.grants.empty()) {
-    check_access(master, access, {fmt::format("uid:{}", uid()), fmt::format("session:{:016x}", request.session)});
+    check_access(master, access,
+                 {fmt::format("uid:{}", uid_of(caller)), fmt::format("session:{:016x}", caller.request().session)});
   }
   return queue;
 }
@@ -45,63 +73,39 @@ void QueueVerbs::send(HoldId id, const Request& request, const Caller& caller) {
   TicketInfo info;
   decode(request.ticket, info);
   check_ticket(request, info);
-  const Queue& queue = open(request, request.queue, KVS_ACCESS_WRITE);
-  if (queues_.state_of(queue, info.id) != KVS_TICKET_UNKNOWN) return router_.send(caller, {});
+  const Queue& queue = open(caller, request.queue, KVS_ACCESS_WRITE);
+  if (queues_.state_of(queue, info.id) != KVS_TICKET_UNKNOWN) return caller.reply({});
   const std::string member = info.member.empty() ? "" : parse_place(info.member);
   if (!member.empty() && queue.note.is_group() && std::ranges::count(queue.note.members, member) == 0) {
     throw Error(KVS_INVALID, "the group {:?} has no member {:?}", queue.note.name, member);
   }
   const std::vector<NamespaceId> spaces = store_.open_spaces(request);
-  const std::vector<Slot> objects = store_.find({spaces, request.keys, true});
+  std::vector<Slot> objects = store_.find({spaces, request.keys, true});
   if (const auto miss = std::ranges::find(objects, kNoSlot); miss != objects.end()) {
     const size_t entry = miss - objects.begin();
     throw Error(KVS_NOT_FOUND, "the key {:?} is not stored on this node, in the namespace {:?}",
                 as_view(request.keys[entry / spaces.size()]), as_view(request.namespaces[entry % spaces.size()]));
   }
-  // The objects stay while the sender waits, and the hold goes with the attempt. A repeat shares the hold, unless it
-  // names other objects: then the earlier attempt is given up.
-  const auto own_hold = [&store = store_, id, objects]() -> const Hold* {
-    const Hold* hold = store.holds.find(id);
-    return hold != nullptr && hold->verb == "send" && hold->entries == objects ? hold : nullptr;
-  };
-  if (store_.repeated(id, HoldKind::kTask) != nullptr && own_hold() == nullptr) store_.release(id);
-  if (own_hold() == nullptr) {
-    store_.holds
-        .add({.owner = id.owner, .id = id.id, .created_unix_ms = unix_ms(), .ranks = 1, .kind = HoldKind::kTask},
-             objects)
-        .verb = "send";
-  }
-  const std::shared_ptr<void> holding(nullptr, [&store = store_, id, own_hold](void* /*none*/) {
-    if (own_hold() != nullptr) store.release(id);
+  const auto sending = std::make_shared<const Sending>(store_, id, std::move(objects));
+  manager_.await(caller, queue, wait_of(request), [this, caller, sending, info, member](Queue& into, bool is_last) {
+    if (queues_.state_of(into, info.id) == KVS_TICKET_UNKNOWN) {
+      const Hold* hold = sending->hold();
+      if (hold == nullptr) throw Error(KVS_CANCELLED, "the sender has given up");
+      if (into.is_full() && !is_last) return false;
+      if (into.is_full()) {
+        ++into.counters.refused;
+        throw Error(KVS_FULL, "the queue {:?} is full, at its depth of {}", into.note.name, into.note.depth);
+      }
+      if (store_.is_any_flushed(hold->entries)) {
+        throw Error(KVS_NOT_FOUND, "the ticket's namespace was flushed, or its model cleared, while it waited");
+      }
+      queues_.admit(into, {info.id, info.request, member, info.header, "", info.sequence, info.ttl_ms},
+                    caller.request(), hold->entries);
+    }
+    // A receiver that waits hears first.
+    manager_.answer_last(caller);
+    return true;
   });
-
-  const Request kept{
-      .namespaces = request.namespaces, .layouts = request.layouts, .each = request.each, .ticket = request.ticket};
-  manager_.await(
-      router_, caller, queue, wait_of(request),
-      [=, this, frame = encode(kept), holding = holding, ticket = info.id](Queue& into, bool is_last) {
-        if (queues_.state_of(into, ticket) == KVS_TICKET_UNKNOWN) {
-          const Hold* hold = own_hold();
-          if (hold == nullptr) throw Error(KVS_CANCELLED, "the sender has given up");
-          if (into.is_full() && !is_last) return false;
-          if (into.is_full()) {
-            ++into.counters.refused;
-            throw Error(KVS_FULL, "the queue {:?} is full, at its depth of {}", into.note.name, into.note.depth);
-          }
-          if (store_.is_any_flushed(hold->entries)) {
-            throw Error(KVS_NOT_FOUND, "the ticket's namespace was flushed, or its model cleared, while it waited");
-          }
-          Request sent;
-          TicketInfo given;
-          decode(frame, sent);
-          decode(sent.ticket, given);
-          queues_.admit(into, {given.id, given.request, member, given.header, "", given.sequence, given.ttl_ms}, sent,
-                        hold->entries);
-        }
-        // A receiver that waits hears first.
-        manager_.answer_last(router_, caller);
-        return true;
-      });
 }
 
 void QueueVerbs::take(HoldId id, const Request& request, const Caller& caller) {
@@ -109,12 +113,12 @@ void QueueVerbs::take(HoldId id, const Request& request, const Caller& caller) {
   // The lease of an earlier copy of the request, whose ticket has gone or was never told of it.
   if (store_.repeated(id, HoldKind::kLease) != nullptr) store_.release(id);
   check_request_id(request.name);
-  Queue& queue = open(request, request.queue, KVS_ACCESS_READ);
+  Queue& queue = open(caller, request.queue, KVS_ACCESS_READ);
   if (queue.note.is_group()) {
     throw Error(KVS_INVALID, "{:?} is a group; receive from a member, or route the group to a queue", queue.note.name);
   }
   queues_.attend(queue, id.owner, (request.flags & KVS_RECEIVE_ONCE) == 0);
-  manager_.await(router_, caller, queue, wait_of(request),
+  manager_.await(caller, queue, wait_of(request),
                  [=, this, wanted = std::string(request.name)](Queue& from, bool is_last) {
                    Ticket* ticket = nullptr;
                    while (!manager_.routing.is_routed(from) && (ticket = oldest_waiting(from, wanted)) != nullptr &&
@@ -128,7 +132,7 @@ void QueueVerbs::take(HoldId id, const Request& request, const Caller& caller) {
                      queues_.deliver(*ticket, id);
                      send_delivery(caller, *ticket);
                    } else {
-                     router_.send(caller, {});
+                     caller.reply({});
                    }
                    return true;
                  });
@@ -145,28 +149,25 @@ void QueueVerbs::send_delivery(const Caller& caller, const Ticket& ticket) {
               .ticket = info};
   for (const NamespaceRecord* space : queues_.spaces_of(ticket)) reply.namespaces.push_back(as_bytes(space->name()));
   reply.namespaces.resize(ticket.ranks(), as_bytes(""));
-  router_.send(caller, std::move(reply));
+  caller.reply(std::move(reply));
 }
 
-void QueueVerbs::ack(HoldId id, const Request& request, const Caller& caller) {
-  const HoldId lease{id.owner, request.target};
-  sessions_.find(id.owner)->note_released(lease.id);
+void QueueVerbs::ack(const Request& request, const Caller& caller) {
+  const HoldId lease{request.session, request.target};
+  sessions_.of(request).note_released(lease.id);
   if (Ticket* ticket = queues_.ticket_of(lease)) queues_.end(*ticket, KVS_TICKET_ACKNOWLEDGED);
-  Hold& hold = store_.get(lease, HoldKind::kLease);
-  jobs_.cancel(lease, Clock::now());
-  store_.holds.release(hold);
-  router_.send(caller, {});
+  store_.holds.release(store_.get(lease, HoldKind::kLease));
+  caller.reply({});
 }
 
-void QueueVerbs::outcome(HoldId /*id*/, const Request& request, const Caller& caller) {
-  const Queue& queue = open(request, request.queue, KVS_ACCESS_READ | KVS_ACCESS_WRITE);
-  manager_.await(router_, caller, queue, wait_of(request),
-                 [=, this, ticket = request.target](Queue& same, bool is_last) {
-                   const kvs_ticket_state state = queues_.state_of(same, ticket);
-                   const bool is_due = is_last || is_outcome(state) || state == KVS_TICKET_UNKNOWN;
-                   if (is_due) router_.send(caller, {.state = state});
-                   return is_due;
-                 });
+void QueueVerbs::outcome(const Request& request, const Caller& caller) {
+  const Queue& queue = open(caller, request.queue, KVS_ACCESS_READ | KVS_ACCESS_WRITE);
+  manager_.await(caller, queue, wait_of(request), [=, this, ticket = request.target](Queue& same, bool is_last) {
+    const kvs_ticket_state state = queues_.state_of(same, ticket);
+    const bool is_due = is_last || is_outcome(state) || state == KVS_TICKET_UNKNOWN;
+    if (is_due) caller.reply({.state = state});
+    return is_due;
+  });
 }
 
 }  // namespace kvside

@@ -69,7 +69,7 @@ void Verifier::end_slice(std::span<const uint8_t> is_bad) {
   } else if (check.job == 0) {
     --reports_;
   } else if (is_wanted(check)) {
-    jobs_.advance(check.job, [&](Job& job) { job.verified(check.is_good, Clock::now()); });
+    jobs_.deliver(check.job, [&](Job& job) { job.verified(check.is_good, Clock::now()); });
   }
   if (!background_.is_idle()) return;  // The job has started another check.
   checks_.remove_if([&](const Check& waiting) {
@@ -84,9 +84,8 @@ void Verifier::end_slice(std::span<const uint8_t> is_bad) {
 void Verifier::drop(Slot slot) {
   const ObjectRecord& object = store_.objects[slot];
   log(Level::kWarning,
-      "dropped the object {:?} of {:?}, which fails its checksum: a client wrote outside its reservation, or the "
-      "memory "
-      "is faulty",
+      "dropped the object {:?} of {:?}, which fails its checksum: a client wrote outside its reservation, "
+      "or the memory is faulty",
       object.key(), store_.namespaces.at(object.space)->name());
   ++dropped_;
   store_.objects.remove(slot, Departure::kEvicted);

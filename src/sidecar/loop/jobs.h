@@ -1,20 +1,22 @@
-// Work that takes longer than one reply. Each job belongs to a hold, and hears of time, links and transfers from here.
+// Work that takes longer than one reply. Each job belongs to a hold, and the release of that hold cancels the job.
+//
+// A job hears of time, links and transfers only from here, one step at a time. An event that arises during a step waits
+// until that step has returned, so no job is entered twice.
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "protocol/messages.h"
 #include "sidecar/loop/latency.h"
+#include "sidecar/loop/reactor.h"
 #include "sidecar/store/holds.h"
 #include "ucx/wire.h"
 
 namespace kvside {
 
+class Jobs;
 class Link;
 
-// A job's id numbers its requests to peers. Its transfers have the numbers from there up to the next job's.
-constexpr uint64_t kIdsPerJob = std::max(KVS_LINKS_MAX + 1, KVS_LAYERS_MAX);
 constexpr size_t kJobsMax = 4096;
 
 class Job {
@@ -30,94 +32,122 @@ class Job {
   virtual void landed(const ucx::Landed& /*news*/, Time /*now*/) {}
   virtual void verified(bool /*is_good*/, Time /*now*/) {}
   virtual void ready(uint64_t /*layers*/) { throw Error(KVS_INVALID, "the task is not a streamed push"); }
-  // Every few milliseconds.
+  // Runs every few milliseconds, and after Jobs::wake().
   virtual void tick(Time now) = 0;
-  // The hold is not touched again.
+  // The job must not touch its hold after this call.
   virtual void cancel(Time now) = 0;
 
-  // What the operator sees its time under.
+  // The label of the job's time in the `latencies` report.
   [[nodiscard]] virtual std::string_view kind() const { return "other"; }
   [[nodiscard]] virtual size_t final_items() const = 0;
   [[nodiscard]] virtual bool has_ended() const = 0;
   // A job stays for as long as one of its transfers may still write to the arena.
   [[nodiscard]] virtual bool can_go() const { return has_ended(); }
-  // It then gets a tick whenever any job has moved on.
-  [[nodiscard]] virtual bool is_blocked() const { return false; }
 
+  // Replies and transfers with this id, or with one from new_id(), come to this job.
   [[nodiscard]] uint64_t id() const { return id_; }
+  uint64_t new_id();
   [[nodiscard]] HoldId hold_id() const { return hold_id_; }
 
-  uint64_t parent = 0;  // A job that gets a tick whenever this one has moved on.
-  const Time started = Clock::now();
+  uint64_t parent = 0;  // A job that is woken whenever this one has made progress.
 
  private:
+  friend class Jobs;
+
   uint64_t id_;
   HoldId hold_id_;
+  Jobs* jobs_ = nullptr;
+  Time started_;
+  std::vector<uint64_t> further_ids_;
+  bool is_woken_ = false;
 };
 
 class Jobs {
  public:
+  using Step = std::function<void(Job&)>;
+
+  Jobs(Reactor& reactor, Holds& holds);
+  Jobs(const Jobs&) = delete;
+  Jobs& operator=(const Jobs&) = delete;
+  ~Jobs() { clear(); }
+
   [[nodiscard]] size_t size() const { return jobs_.size(); }
   [[nodiscard]] const Latencies& latencies() const { return latencies_; }
   [[nodiscard]] bool is_full() const { return size() >= kJobsMax; }
-
-  // Throws KVS_LIMIT if it is full.
+  // Throws KVS_LIMIT if no more jobs can run.
   void check_room() const {
     if (is_full()) throw Error(KVS_LIMIT, "the sidecar is at its limit of {} running tasks", kJobsMax);
   }
-  void clear() { jobs_.clear(); }
-  // For the hold of a job that the sidecar starts for itself. Like a peer's, it is never written.
-  HoldId own_id() { return {own_ | kPeerOwner, ++last_own_id_}; }
+  // Drops all jobs and waiters, for a stop.
+  void clear();
+
+  // For the hold of a job that the sidecar starts for itself. Like a peer's hold, it is not in the records.
+  HoldId own_id() { return {own_, ++last_own_id_}; }
+  [[nodiscard]] bool is_own(HoldId hold) const { return hold.owner == own_; }
+  // For a request to a peer that no job sends. No job has such an id.
+  uint64_t unused_id() { return ++last_id_; }
 
   // Makes a `Kind(id, hold, arguments...)` and calls its start().
   template <class Kind, class... Arguments>
   Kind& start(Hold& hold, Time now, Arguments&&... arguments) {
-    last_id_ += kIdsPerJob;
-    auto made = std::make_unique<Kind>(last_id_, hold, std::forward<Arguments>(arguments)...);
+    auto made = std::make_unique<Kind>(unused_id(), hold, std::forward<Arguments>(arguments)...);
     Kind& job = *made;
-    jobs_.emplace(job.id(), std::move(made));
-    running_[hold.id()] = job.id();
-    next_check_ = std::min(next_check_, now + kCheckInterval);
-    advance(job.id(), [&](Job& /*same*/) { job.start(now); });
+    run(add(std::move(made), now), [&](Job& /*same*/) { job.start(now); });
     return job;
   }
 
-  // Runs one step of the job that has this number, and notes what it changed. Steps can nest.
-  void advance(uint64_t id, const std::function<void(Job&)>& step);
-  void advance_all(const std::function<void(Job&)>& step);
+  // Runs a step of the job that has this id, if that job is still there. During another step the new step is queued,
+  // so it must then own what it refers to.
+  void deliver(uint64_t id, Step step);
+  void deliver_to_all(const Step& step);
+  // Gives the job a tick in a later slice of the loop.
+  void wake(uint64_t id);
+  // Stops the hold's job, and leaves the hold.
+  void cancel(HoldId hold, Time now);
 
-  [[nodiscard]] bool is_running(uint64_t id) const { return jobs_.contains(id) && !jobs_.at(id)->has_ended(); }
+  [[nodiscard]] bool knows(uint64_t id) const { return by_id_.contains(id); }
+  [[nodiscard]] bool is_running(uint64_t id) const { return knows(id) && !by_id_.at(id)->has_ended(); }
   // Null unless the hold has a job that runs.
   [[nodiscard]] Job* running(HoldId hold) const;
-  // Call before the hold is released.
-  void cancel(HoldId hold, Time now);
   // Calls `answer` once `at_least` items are final (0: never), the hold's job has ended, or the time is up.
   void await(HoldId hold, uint64_t at_least, Millis timeout, std::function<void()> answer);
 
-  // Call after every turn of the reactor. Returns when to call again at the latest.
-  Time tick(Time now);
-
  private:
-  // How closely deadlines are kept.
-  static constexpr Millis kCheckInterval{10};
+  friend class Job;
 
   struct Waiter {
     uint64_t at_least;
     Time deadline;
     std::function<void()> answer;
   };
+  using Waiters = std::multimap<HoldId, Waiter>;
 
+  Job& add(std::unique_ptr<Job> job, Time now);
+  void run(Job& job, const Step& step);
+  void note_progress(Job& job);
+  void schedule();
+  bool run_slice();
+  void poll(Time now);
   [[nodiscard]] bool is_due(HoldId hold, const Waiter& waiter, Time now) const;
+  void answer_due(Waiters::iterator next, HoldId last, Time now);
 
+  Reactor& reactor_;
+  Holds& holds_;
   std::map<uint64_t, std::unique_ptr<Job>> jobs_;
-  std::map<HoldId, uint64_t> running_;
-  std::multimap<HoldId, Waiter> waiters_;
+  std::unordered_map<uint64_t, Job*> by_id_;  // With the further ids.
+  std::map<HoldId, Job*> running_;
+  Waiters waiters_;
+
+  bool is_in_step_ = false, is_scheduled_ = false;
+  std::deque<std::pair<uint64_t, Step>> queued_;
+  std::deque<uint64_t> woken_;
   std::vector<HoldId> changed_;
   std::vector<uint64_t> finished_;
+  Timer poll_{reactor_.timers, [this](Time now) { poll(now); }};
+
   Latencies latencies_;
   uint64_t last_id_ = 0;
-  uint64_t own_ = random_id(), last_own_id_ = 0;
-  Time next_check_ = Time::max();
+  uint64_t own_ = random_id() | kPeerOwner, last_own_id_ = 0;
 };
 
 }  // namespace kvside

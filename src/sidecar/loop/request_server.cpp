@@ -1,5 +1,6 @@
 #include "sidecar/loop/request_server.h"
 
+#include "base/size.h"
 #include "protocol/cluster_key.h"
 #include "sidecar/loop/log.h"
 
@@ -12,8 +13,26 @@ constexpr unsigned kRequestsPerTurn = 32;
 constexpr size_t kEnvelopeFramesMax = 4, kEnvelopeFrameBytesMax = 255;
 // The tunnel's identity, and the caller's host and user.
 constexpr size_t kTunnelFrames = 3;
-// Messages queued for each connection. One client can have a reply on the way for every task.
-constexpr int kRequestsQueued = 64, kRepliesQueued = 4096;
+// Messages that ZeroMQ queues for each connection. One client can have a reply on the way for every task.
+constexpr int kRequestsQueued = kConnectionBytesMax / kFrameBytesMax, kRepliesQueued = 4096;
+// A message up to this size passes whatever its connection holds, so an unlock is never refused. The counts of waiting
+// requests and of queued replies bound these.
+constexpr size_t kSmallMessageBytes = 4096;
+constexpr size_t kSlicedRequestsMax = 4096;
+// ZeroMQ leaves a smaller frame in its receive buffer, so a kept frame would keep that whole buffer.
+constexpr size_t kSharedFrameBytesMax = 8192;
+
+size_t bytes_of_lists(const Request& request) {
+  size_t bytes = 0;
+  for (const auto* list : {&request.namespaces, &request.layouts, &request.keys, &request.peers, &request.sources,
+                           &request.places, &request.orders}) {
+    bytes += list->capacity() * sizeof(kvs_bytes);
+  }
+  for (const auto* list : {&request.release, &request.sizes, &request.checksums, &request.indices}) {
+    bytes += list->capacity() * sizeof(uint64_t);
+  }
+  return bytes;
+}
 
 }  // namespace
 
@@ -35,77 +54,217 @@ zmq::socket_t listen_at(zmq::context_t& context, const std::string& endpoint, co
   return socket;
 }
 
-RequestServer::RequestServer(zmq::context_t& context, Reactor& reactor, const Records& records,
-                             const std::string& endpoint, Handler handler, const Prepare& prepare)
-    : socket_(listen_at(context, endpoint, prepare)),
-      reactor_(reactor),
-      records_(records),
-      handler_(std::move(handler)),
-      fd_(socket_.get(zmq::sockopt::fd)),
-      is_behind_tunnel_(endpoint == kBehindTunnel) {
-  reactor_.watch(fd_, [this] { return serve(); });
-}
+// ---- Replying ----
 
-void RequestServer::send(const Caller& caller, Reply reply) {
-  reply.id = caller.request_id;
+struct Caller::Received {
+  Received(RequestServer& to, std::vector<std::string> frames) : server(to), envelope(std::move(frames)) {}
+  Received(const Received&) = delete;
+  Received& operator=(const Received&) = delete;
+  ~Received() {
+    if (account) account->request_bytes -= bytes;
+  }
+
+  RequestServer& server;
+  std::vector<std::string> envelope;
+  std::string host;
+  zmq::message_t frame;
+  Request request;  // Its views point into the frame.
+  std::shared_ptr<RequestServer::Account> account;
+  size_t bytes = 0;  // As charged to the account.
+  size_t unfinished = 0;
+  Clock::duration spent{};
+  bool is_timed = false;
+};
+
+const Request& Caller::request() const { return received_->request; }
+const std::string& Caller::host() const { return received_->host; }
+
+void RequestServer::stamp(const Caller& caller, Reply& reply) const {
+  reply.id = caller.request().id;
   reply.incarnation = records_.incarnation();
   reply.arena_id = records_.arena_id();
   reply.arena_bytes = records_.arena_bytes();
   reply.role = role;
+}
+
+void Caller::reply(Reply reply) const {
+  received_->server.stamp(*this, reply);
+  send(encode(reply));
+}
+
+void Caller::refuse(const Error& error) const {
+  ++received_->server.refusals_;
+  log(Level::kDebug, "refused a request: {}", error.what());
+  reply({.status = error.status(), .error = std::string_view(error.what())});
+}
+
+std::string Caller::begin_reply(Reply reply, size_t extents) const {
+  received_->server.stamp(*this, reply);
+  return encode_before_extents(reply, extents);
+}
+
+void Caller::send(std::string frame) const {
+  // A large reply, from send() until ZeroMQ has written it to the connection or dropped it.
+  struct Unread {
+    static void release(void* /*data*/, void* self) {
+      const std::unique_ptr<Unread> unread(static_cast<Unread*>(self));
+      unread->account->reply_bytes -= unread->frame.capacity();
+    }
+
+    std::shared_ptr<RequestServer::Account> account;
+    std::string frame;
+  };
+
+  RequestServer& server = received_->server;
+  const std::shared_ptr<RequestServer::Account>& account = received_->account;
+  const bool is_large = frame.size() > kSmallMessageBytes && account;
+  if (is_large && account->reply_bytes + frame.capacity() > kConnectionBytesMax) {
+    return refuse({KVS_LIMIT, "the connection is at its limit of {} of unread replies; read them, and ask again",
+                   format_size(kConnectionBytesMax)});
+  }
   if (fault("request.handled")) return;
-  for (const std::string& frame : caller.envelope) send_frame(socket_, frame, true);
-  send_frame(socket_, encode(reply), false);
-  if (serving_ == nullptr) reactor_.nudge(fd_);
+  for (const std::string& part : received_->envelope) send_frame(server.socket_, part, true);
+  if (is_large) {
+    auto* const unread = new Unread{account, std::move(frame)};
+    account->reply_bytes += unread->frame.capacity();
+    Frames body;
+    body.emplace_back(unread->frame.data(), unread->frame.size(), Unread::release, unread);
+    send_frames(server.socket_, body);
+  } else {
+    send_frame(server.socket_, frame, false);
+  }
+  if (server.serving_ == nullptr) server.reactor_.nudge(server.fd_);
 }
 
-std::string_view RequestServer::caller_host() const {
-  return is_behind_tunnel_ ? caller_.envelope[1] : host_of(*serving_);
+// ---- Slices ----
+
+void Caller::finish(Sliced work) const {
+  RequestServer& server = received_->server;
+  try {
+    if (work.has_ended()) return;
+    if (received_->account->sliced_requests >= kSlicedRequestsMax) {
+      throw Error(KVS_LIMIT, "the connection is at its limit of {} large requests that wait", kSlicedRequestsMax);
+    }
+  } catch (const Error& error) {
+    return refuse(error);
+  }
+  ++received_->account->sliced_requests;
+  ++received_->unfinished;
+  if (server.unfinished_.empty()) server.reactor_.post([&server] { return server.run_slice(); });
+  server.unfinished_.push_back({*this, std::move(work)});
 }
 
-std::string_view RequestServer::caller_user() const {
-  return is_behind_tunnel_ ? caller_.envelope[2] : user_of(*serving_);
+bool RequestServer::run_slice() {
+  const auto& [caller, work] = unfinished_.front();
+  Caller::Received& received = *caller.received_;
+  const Time began = Clock::now();
+  fault("request.slice");
+  bool has_ended = true;
+  try {
+    work.run_slice();
+    has_ended = work.has_ended();
+  } catch (const Error& error) {
+    caller.refuse(error);
+  }
+  if (has_ended) {
+    --received.account->sliced_requests;
+    --received.unfinished;
+  }
+  count_time(received, began);
+  if (has_ended) unfinished_.pop_front();
+  return !unfinished_.empty();
 }
 
-bool RequestServer::serve() {
-  for (unsigned served = 0; served < kRequestsPerTurn; ++served) {
+void RequestServer::count_time(Caller::Received& received, Time since) {
+  received.spent += Clock::now() - since;
+  if (received.unfinished == 0 && !std::exchange(received.is_timed, true))
+    latencies_[received.request.verb].add(received.spent);
+}
+
+// ---- Receiving ----
+
+RequestServer::RequestServer(zmq::context_t& context, Reactor& reactor, const Records& records,
+                             const std::string& endpoint, const Prepare& prepare)
+    : socket_(listen_at(context, endpoint, prepare)),
+      reactor_(reactor),
+      records_(records),
+      fd_(socket_.get(zmq::sockopt::fd)),
+      is_behind_tunnel_(endpoint == kBehindTunnel) {
+  reactor_.watch(fd_, [this] { return receive(); });
+}
+
+std::string_view RequestServer::caller_user(const Caller& caller) const {
+  return is_behind_tunnel_ ? caller.received_->envelope[2] : user_of(*serving_);
+}
+
+bool RequestServer::receive() {
+  const Time until = Clock::now() + kTurnShare;
+  for (unsigned served = 0; served < kRequestsPerTurn && (served == 0 || Clock::now() < until); ++served) {
     zmq::message_t frame;
     if (!receive_frame(socket_, frame)) return false;
-    caller_.envelope.clear();
+    std::vector<std::string> envelope;
+    envelope.reserve(kEnvelopeFramesMax);
     bool fits = true;
     while (frame.more()) {
-      fits = fits && caller_.envelope.size() < kEnvelopeFramesMax + (is_behind_tunnel_ ? kTunnelFrames : 0) &&
+      fits = fits && envelope.size() < kEnvelopeFramesMax + (is_behind_tunnel_ ? kTunnelFrames : 0) &&
              frame.size() <= kEnvelopeFrameBytesMax;
-      if (fits) caller_.envelope.push_back(frame.to_string());
+      if (fits) envelope.push_back(frame.to_string());
       if (!receive_frame(socket_, frame)) return false;
     }
     serving_ = &frame;
-    handle(frame.to_string_view(), fits);
+    handle(std::move(envelope), frame, fits);
     serving_ = nullptr;
   }
   return true;
 }
 
-void RequestServer::handle(std::string_view frame, bool fits_envelope) {
+void RequestServer::handle(std::vector<std::string> envelope, zmq::message_t& frame, bool fits_envelope) {
   ++requests_;
   if (fault("request.received")) return;
   // The envelope ends at its empty frame. Anything between that and the last frame is a second body.
-  const auto delimiter = std::ranges::find(caller_.envelope, "");
-  if (delimiter != caller_.envelope.end() && delimiter + 1 != caller_.envelope.end()) {
-    caller_.envelope.erase(delimiter + 1, caller_.envelope.end());
+  const auto delimiter = std::ranges::find(envelope, "");
+  if (delimiter != envelope.end() && delimiter + 1 != envelope.end()) {
+    envelope.erase(delimiter + 1, envelope.end());
     fits_envelope = false;
   }
-  Request request;
+  const Caller caller(std::make_shared<Caller::Received>(*this, std::move(envelope)));
+  Caller::Received& received = *caller.received_;
+  Request& request = received.request;
   try {
     if (!fits_envelope) throw Error(KVS_INVALID, "a request is one frame");
-    decode(frame, request);
-    caller_.request_id = request.id;
-    handler_(request, caller_);
+    received.host = is_behind_tunnel_ ? received.envelope[1] : host_of(frame);
+    frame.size() > kSharedFrameBytesMax ? received.frame.copy(frame)
+                                        : received.frame.rebuild(frame.data(), frame.size());
+    decode(received.frame.to_string_view(), request);
+    const Time began = Clock::now();
+    const auto verb = verbs_.find(request.verb);
+    if (verb != verbs_.end()) request.verb = verb->first;
+    first(request, caller);
+    admit(received);
+    if (verb == verbs_.end())
+      throw Error(KVS_INVALID, "{} {:?}", unknown_verb, request.verb.substr(0, kVerbBytesShown));
+    verb->second(request, caller);
+    count_time(received, began);
   } catch (const Error& error) {
-    ++refusals_;
-    log(Level::kDebug, "refused a request: {}", error.what());
-    caller_.request_id = request.id;
-    send(caller_, {.status = error.status(), .error = error.what()});
+    caller.refuse(error);
   }
+}
+
+void RequestServer::admit(Caller::Received& received) {
+  if (accounts_.size() > 2 * accounts_after_sweep_ + kSessionsMax) {
+    std::erase_if(accounts_,
+                  [](const auto& entry) { return entry.second->request_bytes + entry.second->reply_bytes == 0; });
+    accounts_after_sweep_ = accounts_.size();
+  }
+  std::shared_ptr<Account>& account = accounts_[received.envelope.at(is_behind_tunnel_ ? kTunnelFrames : 0)];
+  if (!account) account = std::make_shared<Account>();
+  const size_t bytes = received.frame.size() + bytes_of_lists(received.request);
+  if (bytes > kSmallMessageBytes && account->request_bytes + bytes > kConnectionBytesMax) {
+    throw Error(KVS_LIMIT, "the connection is at its limit of {} of requests that are not done",
+                format_size(kConnectionBytesMax));
+  }
+  received.account = account;
+  account->request_bytes += received.bytes = sizeof received + bytes;
 }
 
 }  // namespace kvside

@@ -62,18 +62,18 @@ Hold& add_task(Holds& holds, const Jobs& jobs, HoldId id, std::vector<Slot> entr
                    std::move(entries));
 }
 
-void send_task(RequestServer& router, const Caller& caller, const Hold* task, uint64_t first) {
-  if (task == nullptr || !task->outcome) return router.send(caller, {.status = KVS_NOT_FOUND, .error = "no such task"});
+void send_task(const Caller& caller, const Hold* task, uint64_t first) {
+  if (task == nullptr || !task->outcome) return caller.reply({.status = KVS_NOT_FOUND, .error = "no such task"});
   const Outcome& outcome = *task->outcome;
   const bool is_running = outcome.status == KVS_RUNNING;
   const auto fresh =
       std::span(outcome.statuses).first(outcome.final_items).subspan(std::min(first, outcome.final_items));
-  router.send(caller, {.status = static_cast<uint64_t>(is_running ? KVS_RUNNING : KVS_OK),
-                       .count = outcome.final_items,
-                       .shortfall = static_cast<uint64_t>(is_running ? KVS_OK : outcome.status),
-                       .statuses = {fresh.begin(), fresh.end()},
-                       .items = outcome.statuses.size(),
-                       .cause = is_running ? "" : std::string_view(outcome.cause)});
+  caller.reply({.status = static_cast<uint64_t>(is_running ? KVS_RUNNING : KVS_OK),
+                .count = outcome.final_items,
+                .shortfall = static_cast<uint64_t>(is_running ? KVS_OK : outcome.status),
+                .statuses = {fresh.begin(), fresh.end()},
+                .items = outcome.statuses.size(),
+                .cause = is_running ? "" : std::string_view(outcome.cause)});
 }
 
 }  // namespace kvside

@@ -56,6 +56,6 @@ Millis time_for(const Request& request);
 // Throws KVS_LIMIT if no more tasks can run.
 Hold& add_task(Holds& holds, const Jobs& jobs, HoldId id, std::vector<Slot> entries = {});
 // Answers with the task's state, and with the statuses from item `first` on.
-void send_task(RequestServer& router, const Caller& caller, const Hold* task, uint64_t first);
+void send_task(const Caller& caller, const Hold* task, uint64_t first);
 
 }  // namespace kvside

@@ -3,7 +3,6 @@
 #include <boost/algorithm/hex.hpp>
 #include <nlohmann/json.hpp>
 
-#include "sidecar/cluster/cluster.h"
 #include "sidecar/handoff/queue_reports.h"
 
 namespace kvside {
@@ -21,11 +20,11 @@ std::string name_of(const SessionRecord& label) {
   return printable({label.name.data(), strnlen(label.name.data(), label.name.size())});
 }
 
-Json stats(const Subjects& node) {
+Json stats(const NodeParts& node) {
   const Objects::Totals& totals = node.store.objects.totals();
   const PullCounters& pulls = node.fetches.counters;
   const disk::Counters disk = node.fetches.disk != nullptr ? node.fetches.disk->counters() : disk::Counters();
-  const Cluster* cluster = node.peers != nullptr ? &node.peers->cluster() : nullptr;
+  const Cluster* cluster = node.cluster;
   const ClusterIndex* directory = cluster != nullptr && cluster->directory ? &*cluster->directory : nullptr;
   const IndexPublisher::State publisher =
       directory != nullptr ? directory->state() : IndexPublisher::State{.trouble = ""};
@@ -35,14 +34,14 @@ Json stats(const Subjects& node) {
       {"pid", getpid()},
       {"incarnation", hex_id(node.records.incarnation())},
       {"arena_id", hex_id(node.records.arena_id())},
-      {"uptime_ms", node.uptime / Millis(1)},
+      {"uptime_ms", (Clock::now() - node.started) / Millis(1)},
       {"listen", node.peers != nullptr ? node.peers->address() : ""},
-      {"transport", node.peers != nullptr ? node.peers->engine().transport() : ""},
-      {"devices", node.peers != nullptr ? printable(node.peers->devices()) : ""},
-      {"ucx_port", node.peers != nullptr ? node.peers->ucx_port() : 0},
+      {"transport", node.peers != nullptr ? node.peers->engine.transport() : ""},
+      {"devices", node.peers != nullptr ? printable(node.peers->devices) : ""},
+      {"ucx_port", node.peers != nullptr ? node.peers->engine.port() : 0},
       {"cluster_keys", node.peers != nullptr ? node.peers->fingerprints() : ""},
-      {"role", node.peers != nullptr ? node.peers->role() : ""},
-      {"draining", cluster != nullptr && cluster->is_draining()},
+      {"role", node.peers != nullptr ? node.peers->role.name : ""},
+      {"draining", node.peers != nullptr && node.peers->role.is_draining},
       {"log_level", kLevelNames.at(static_cast<size_t>(log_level.load()))},
       {"objects", totals.objects},
       {"max_objects", node.records.max_objects()},
@@ -61,8 +60,8 @@ Json stats(const Subjects& node) {
       {"caches", node.store.holds.counts().caches},
       {"tasks", node.jobs.size()},
       {"tickets", node.manager.queues.ticket_count()},
-      {"requests", node.router.requests()},
-      {"refusals", node.router.refusals()},
+      {"requests", node.server.requests()},
+      {"refusals", node.server.refusals()},
       {"keys_asked", node.counters.keys_asked},
       {"keys_hit", node.counters.keys_hit + pulls.keys_hit},
       {"keys_pulled", pulls.keys_pulled},
@@ -75,7 +74,7 @@ Json stats(const Subjects& node) {
       {"bytes_evicted", totals.bytes_evicted},
       {"expirations", totals.expirations},
       {"bytes_pulled", pulls.bytes_pulled},
-      {"bytes_served", node.peers != nullptr ? node.peers->bytes_served() : 0},
+      {"bytes_served", node.peers != nullptr ? node.peers->leases.bytes_served() : 0},
       {"shortfalls", pulls.shortfalls},
       {"corrupt_pulls", pulls.corrupt_pulls},
       {"corrupt_objects", node.fetches.verifier.dropped()},
@@ -87,8 +86,8 @@ Json stats(const Subjects& node) {
       {"directory_updates", publisher.updates},
       {"directory_searches", directory != nullptr ? directory->searches() : 0},
       {"directory_finds", directory != nullptr ? directory->finds() : 0},
-      {"auth_refusals", node.peers != nullptr ? node.peers->auth_refusals() : 0},
-      {"peer_limit_refusals", node.peers != nullptr ? node.peers->limit_refusals() : 0},
+      {"auth_refusals", node.peers != nullptr && node.peers->auth ? node.peers->auth->refusals.count() : 0},
+      {"peer_limit_refusals", node.peers != nullptr ? node.peers->limits.refusals.count() : 0},
       {"disk_objects", disk.objects},
       {"disk_bytes_capacity", disk.bytes_capacity},
       {"disk_bytes_used", disk.bytes_used},
@@ -103,7 +102,7 @@ Json stats(const Subjects& node) {
   };
 }
 
-Json namespaces(const Subjects& node) {
+Json namespaces(const NodeParts& node) {
   const Namespaces& spaces = node.store.namespaces;
   Json rows = Json::array();
   size_t text = 0;
@@ -130,7 +129,7 @@ Json namespaces(const Subjects& node) {
   return {{"namespaces", std::move(rows)}, {"truncated", text > kNamespaceTextShown}};
 }
 
-Json sessions(const Subjects& node) {
+Json sessions(const NodeParts& node) {
   const auto& owners = node.store.holds.owners();
   std::unordered_map<uint64_t, uint64_t> bytes_held;
   for (const auto& [id, hold] : node.store.holds.all()) bytes_held[id.owner] += hold.bytes;
@@ -148,7 +147,7 @@ Json sessions(const Subjects& node) {
   return {{"sessions", std::move(rows)}};
 }
 
-Json leases(const Subjects& node) {
+Json leases(const NodeParts& node) {
   bool is_cut = false;
   Json rows = Json::array();
   for (const auto& [id, hold] : node.store.holds.all()) {
@@ -159,6 +158,7 @@ Json leases(const Subjects& node) {
     const SessionRecord* label = session != node.sessions.all().end() ? session->second.label : nullptr;
     const char* other = id.owner >= kPeerOwner ? "(peer)" : "(unknown)";
     if (id.owner == kNodeOwner) other = "(queue)";
+    if (node.jobs.is_own(id)) other = "(sidecar)";
     rows.push_back({{"session", hex_id(id.owner & ~kPeerOwner)},
                     {"id", id.id},
                     {"kind", kind_name(hold.about.kind)},
@@ -170,7 +170,7 @@ Json leases(const Subjects& node) {
   return {{"leases", std::move(rows)}, {"truncated", is_cut}};
 }
 
-Json caches(const Subjects& node) {
+Json caches(const NodeParts& node) {
   Json rows = Json::array();
   for (const auto& [id, hold] : node.store.holds.all()) {
     if (hold.about.kind != HoldKind::kCache || rows.size() == kCachesShown) continue;
@@ -189,12 +189,12 @@ Json caches(const Subjects& node) {
   return {{"caches", std::move(rows)}, {"truncated", node.store.holds.counts().caches > kCachesShown}};
 }
 
-Json peers(const Subjects& node) {
+Json peers(const NodeParts& node) {
   static constexpr std::array kStates{"down", "connecting", "up", "silent", "self"};
   static constexpr std::array kUses{"locks", "transfers", "draining", "demand"};
   Json rows = Json::array();
   if (node.peers == nullptr) return {{"peers", rows}};
-  for (const auto& entry : node.peers->links().all()) {
+  for (const auto& entry : node.peers->links.all()) {
     const Link& link = *entry;
     rows.push_back(
         {{"address", link.address().text()},
@@ -202,7 +202,7 @@ Json peers(const Subjects& node) {
          {"use", kUses.at(static_cast<size_t>(link.use))},
          {"role", link.role},
          {"incarnation", link.incarnation() != 0 ? hex_id(link.incarnation()) : ""},
-         {"transport", link.state() == Link::State::kUp ? node.peers->engine().transport(link.remote()) : ""},
+         {"transport", link.state() == Link::State::kUp ? node.peers->engine.transport(link.remote()) : ""},
          {"bytes_pulled", link.pulled.bytes},
          {"bytes_served", link.served.bytes},
          {"bytes_pulled_rdma", link.pulled.bytes_rdma},
@@ -215,9 +215,9 @@ Json peers(const Subjects& node) {
   return {{"peers", std::move(rows)}};
 }
 
-Json latencies(const Subjects& node) {
+Json latencies(const NodeParts& node) {
   Json rows = Json::array();
-  for (const auto& [kind, all] : {std::pair{"request", &node.counters.verbs}, {"task", &node.jobs.latencies()}}) {
+  for (const auto& [kind, all] : {std::pair{"request", &node.server.latencies()}, {"task", &node.jobs.latencies()}}) {
     for (const auto& [name, latency] : *all) {
       rows.push_back({{"kind", kind},
                       {"name", name},
@@ -228,18 +228,19 @@ Json latencies(const Subjects& node) {
                       {"buckets", latency.buckets}});
     }
   }
-  return {{"latencies", std::move(rows)}};
+  return {{"latencies", std::move(rows)},
+          {"longest_turn_us", node.reactor.longest_turn() / std::chrono::microseconds(1)}};
 }
 
 template <Json (*kList)(const QueueManager&)>
-Json of_queues(const Subjects& node) {
+Json of_queues(const NodeParts& node) {
   return kList(node.manager);
 }
 
 }  // namespace
 
-std::string make_report(std::string_view topic, const Subjects& subjects) {
-  using Topic = std::pair<std::string_view, Json (*)(const Subjects&)>;
+std::string make_report(std::string_view topic, const NodeParts& node) {
+  using Topic = std::pair<std::string_view, Json (*)(const NodeParts&)>;
   static constexpr auto kTopics = std::to_array<Topic>({{"stats", stats},
                                                         {"namespaces", namespaces},
                                                         {"sessions", sessions},
@@ -259,7 +260,7 @@ std::string make_report(std::string_view topic, const Subjects& subjects) {
     throw Error(KVS_INVALID, "there is no report on {:?}; ask for one of {}", topic.substr(0, kVerbBytesShown),
                 fmt::join(names, ", "));
   }
-  return found->second(subjects).dump(-1, ' ', false, Json::error_handler_t::replace);
+  return found->second(node).dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 }  // namespace kvside

@@ -1,6 +1,7 @@
 // The request connection to one peer. It connects when a lock needs it, so a peer that is away costs no CPU.
 #pragma once
 
+#include <boost/intrusive_ptr.hpp>
 #include <memory>
 
 #include "protocol/cluster_key.h"
@@ -85,6 +86,8 @@ class Link {
   void tick(Time now);
   [[nodiscard]] Time deadline() const { return awaited_ != 0 || resolution_ ? deadline_ : Time::max(); }
 
+  // Somebody has a LinkRef to it.
+  [[nodiscard]] bool is_in_use() const { return users_ != 0; }
   [[nodiscard]] State state() const { return state_; }
   [[nodiscard]] const Address& address() const { return address_; }
   [[nodiscard]] uint64_t incarnation() const { return incarnation_; }
@@ -104,6 +107,9 @@ class Link {
  private:
   struct Resolution;
 
+  friend void intrusive_ptr_add_ref(Link* link) { ++link->users_; }
+  friend void intrusive_ptr_release(Link* link) { --link->users_; }
+
   void dial(State state, Time now);
   bool connect();
   void fail(std::string_view cause, Time now);
@@ -122,8 +128,11 @@ class Link {
   ucx::Door door_{{"*", 0}};
   size_t awaited_ = 0;  // A peer answers at once and in order, so a count is enough.
   Time dialed_, deadline_, retry_at_, rest_until_;
-  unsigned broken_transfers_ = 0;
+  unsigned broken_transfers_ = 0, users_ = 0;
   std::string last_cause_;
 };
+
+// Marks a link as in use. The table owns the link, and closes only those that are not in use.
+using LinkRef = boost::intrusive_ptr<Link>;
 
 }  // namespace kvside

@@ -25,29 +25,29 @@ Links::Links(const Config& config, Reactor& reactor, uint64_t incarnation, ucx::
   for (const Address& address : config.peers) open(address, Clock::now())->use = Link::Use::kLocks;
 }
 
-std::shared_ptr<Link> Links::find(const Address& address) const {
+LinkRef Links::find(const Address& address) const {
   const auto found = std::ranges::find_if(
       links_, [&](const auto& link) { return link->use != Link::Use::kDraining && link->address() == address; });
-  return found != links_.end() ? *found : nullptr;
+  return found != links_.end() ? found->get() : nullptr;
 }
 
-std::shared_ptr<Link> Links::find(uint64_t incarnation) const {
+LinkRef Links::find(uint64_t incarnation) const {
   const auto found = std::ranges::find_if(links_, [&](const auto& link) {
     return link->use != Link::Use::kDraining && link->state() == Link::State::kUp && link->incarnation() == incarnation;
   });
-  return found != links_.end() ? *found : nullptr;
+  return found != links_.end() ? found->get() : nullptr;
 }
 
-std::shared_ptr<Link> Links::open(const Address& address, Time now) {
-  std::shared_ptr<Link> link = find(address);
+LinkRef Links::open(const Address& address, Time now) {
+  LinkRef link = find(address);
   if (!link) {
     if (links_.size() >= KVS_LINKS_MAX) {
       const auto idle = std::ranges::find_if(
-          links_, [](const auto& other) { return other->use != Link::Use::kLocks && other.use_count() == 1; });
+          links_, [](const auto& other) { return other->use != Link::Use::kLocks && !other->is_in_use(); });
       if (idle == links_.end()) throw Error(KVS_LIMIT, "the sidecar is at its limit of {} links", KVS_LINKS_MAX);
       erase(idle);
     }
-    link = links_.emplace_back(std::make_shared<Link>(shared_, address));
+    link = links_.emplace_back(std::make_unique<Link>(shared_, address)).get();
     check_by(now);
   }
   if (link->state() == Link::State::kDown) link->retry(now);
@@ -55,14 +55,14 @@ std::shared_ptr<Link> Links::open(const Address& address, Time now) {
   return link;
 }
 
-std::shared_ptr<Link> Links::reach(const Address& address, Time now) {
-  std::shared_ptr<Link> link = open(address, now);
+LinkRef Links::reach(const Address& address, Time now) {
+  LinkRef link = open(address, now);
   if (link->wake(now)) return link;
   throw Error(link->state() == Link::State::kSelf ? KVS_INVALID : KVS_PEER_FAILED, "{}", link->trouble());
 }
 
-std::shared_ptr<Link> Links::demand(const Address& address, Time now) {
-  std::shared_ptr<Link> link = find(address);
+LinkRef Links::demand(const Address& address, Time now) {
+  LinkRef link = find(address);
   if (!link) (link = open(address, now))->use = Link::Use::kDemand;
   link->last_used = now;
   return link;
@@ -75,13 +75,14 @@ void Links::drain(Link& link) {
 
 void Links::set_keys(const ClusterKeys& keys, Time now) {
   shared_.key = keys.front();
-  for (const auto& link : All(links_)) {
+  for (size_t index = 0, count = links_.size(); index < count; ++index) {
+    const LinkRef link = links_[index].get();
     const auto is_its = [&](const auto& key) { return key->public_key == link->key()->public_key; };
     if (is_its(shared_.key)) continue;
     const bool is_asked = link->use == Link::Use::kLocks;
     drain(*link);
     if (is_asked) {
-      Link& successor = *links_.emplace_back(std::make_shared<Link>(shared_, link->address()));
+      Link& successor = *links_.emplace_back(std::make_unique<Link>(shared_, link->address()));
       successor.use = Link::Use::kLocks;
       successor.wake(now);
     }
@@ -102,10 +103,9 @@ Links::All::iterator Links::erase(All::iterator link) {
   return links_.erase(link);
 }
 
-void Links::tick(Time now) {
-  if (now < next_check_) return;
-  for (const auto& link : links_) link->tick(now);
-  next_check_ = Time::max();
+void Links::check(Time now) {
+  // A job that hears of a lost link may open another.
+  for (size_t index = 0; index < links_.size(); ++index) LinkRef(links_[index].get())->tick(now);
   for (auto next = links_.begin(); next != links_.end();) {
     const Link& link = **next;
     const bool is_up = link.state() == Link::State::kUp;
@@ -114,7 +114,7 @@ void Links::tick(Time now) {
     const bool should_go =
         link.use == Link::Use::kDraining || (link.use == Link::Use::kTransfers && !is_up) || now >= idle_at;
     // A request that has no reply yet may be an unlock that has not left.
-    if (should_go && next->use_count() == 1 && (!is_up || link.deadline() == Time::max())) {
+    if (should_go && !link.is_in_use() && (!is_up || link.deadline() == Time::max())) {
       next = erase(next);
     } else {
       check_by(should_go ? now + kDrainInterval : std::min(link.deadline(), idle_at));
@@ -125,21 +125,21 @@ void Links::tick(Time now) {
 
 void Links::link_up(Link& link) {
   engine_.connect(link.remote(), link.door());
-  jobs_.advance_all([&, now = Clock::now()](Job& job) { job.link_up(link, now); });
+  jobs_.deliver_to_all([same = LinkRef(&link), now = Clock::now()](Job& job) { job.link_up(*same, now); });
   on_change(link);
 }
 
 void Links::link_lost(Link& link, kvs_status why) {
   check_by(Time::min());
   if (why != KVS_OK) disconnect(link);
-  jobs_.advance_all([&, now = Clock::now()](Job& job) { job.link_lost(link, why, now); });
+  jobs_.deliver_to_all([same = LinkRef(&link), why, now = Clock::now()](Job& job) { job.link_lost(*same, why, now); });
   on_change(link);
 }
 
 void Links::link_replied(Link& link, const Reply& reply) {
   orders_.learn(reply.namespaces, reply.orders);
-  if ((reply.id & kNoJob) != 0) return on_reply(link, reply);
-  jobs_.advance(reply.id, [&](Job& job) { job.answered(link, reply, Clock::now()); });
+  if (reply.id != 0 && !jobs_.knows(reply.id)) return on_reply(link, reply);
+  jobs_.deliver(reply.id, [&](Job& job) { job.answered(link, reply, Clock::now()); });
 }
 
 void Linking::start(Time now) {
@@ -166,24 +166,24 @@ void Linking::link_lost(Link& link, kvs_status why, Time now) {
 
 void Unlinking::start(Time now) {
   for (size_t item = 0; item < items(); ++item) {
-    const size_t before = draining_.size();
+    bool has_link = false;
     for (const auto& link : links_.all()) {
       if (link->address() != addresses_[item]) continue;
+      has_link = true;
       links_.drain(*link);
-      draining_.emplace_back(item, link);
       if (force_) link->close(now);
     }
-    if (draining_.size() == before) settle(item, KVS_NOT_FOUND, "there is no link to " + addresses_[item].text());
+    if (!has_link) settle(item, KVS_NOT_FOUND, "there is no link to " + addresses_[item].text());
   }
   conclude(now);
 }
 
 void Unlinking::tick(Time now) {
-  std::erase_if(draining_, [](const auto& entry) { return entry.second.expired(); });
-  std::vector<bool> is_open(items());
-  for (const auto& [item, link] : draining_) is_open[item] = true;
-  for (size_t item = 0; item < items(); ++item) {
-    if (!is_open[item]) settle(item, KVS_OK);
+  for (size_t item = final_items(); item < items(); ++item) {
+    const auto still_drains = [&](const auto& link) {
+      return link->use == Link::Use::kDraining && link->address() == addresses_[item];
+    };
+    if (std::ranges::none_of(links_.all(), still_drains)) settle(item, KVS_OK);
   }
   conclude(now);
   Task::tick(now);

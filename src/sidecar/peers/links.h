@@ -8,43 +8,39 @@
 
 namespace kvside {
 
-// Jobs share the links that they use, so a link that only this table has is idle.
 class Links final : Link::Listener {
  public:
-  using All = std::vector<std::shared_ptr<Link>>;
+  using All = std::vector<std::unique_ptr<Link>>;
 
   Links(const Config& config, Reactor& reactor, uint64_t incarnation, ucx::Engine& engine, Jobs& jobs,
         FlushOrders& orders, const ClusterKeys& keys = {});
 
   [[nodiscard]] const All& all() const { return links_; }
   // These two are null if there is none, and pass over links that drain. The second finds only one that is up.
-  [[nodiscard]] std::shared_ptr<Link> find(const Address& address) const;
-  [[nodiscard]] std::shared_ptr<Link> find(uint64_t incarnation) const;
+  [[nodiscard]] LinkRef find(const Address& address) const;
+  [[nodiscard]] LinkRef find(uint64_t incarnation) const;
   // Finds or makes the link, and connects it unless it is silent. Throws KVS_LIMIT.
-  std::shared_ptr<Link> open(const Address& address, Time now);
+  LinkRef open(const Address& address, Time now);
   // The same, and throws if the peer is known to be away.
-  std::shared_ptr<Link> reach(const Address& address, Time now);
+  LinkRef reach(const Address& address, Time now);
   // Finds or makes the link, which keeps its back-off. Throws KVS_LIMIT.
-  std::shared_ptr<Link> demand(const Address& address, Time now);
+  LinkRef demand(const Address& address, Time now);
   // Takes it out of use. It goes once it is idle.
   void drain(Link& link);
   // Links with another key than the first are replaced: at once if theirs is gone, and otherwise as they drain.
   void set_keys(const ClusterKeys& keys, Time now);
 
-  // Call after every turn of the reactor.
-  void tick(Time now);
-  [[nodiscard]] Time next_check() const { return next_check_; }
-
-  // For those who use links and are no job. The last gets the replies whose ids have this bit.
-  static constexpr uint64_t kNoJob = uint64_t{1} << 63U;
-  std::function<void(Link&)> on_change;
-  std::function<void(Link&, const Reply&)> on_reply;
+  // For those who use links and are no job. on_reply gets the replies to requests with an id from new_request_id().
+  uint64_t new_request_id() { return jobs_.unused_id(); }
+  std::function<void(Link&)> on_change = [](Link& /*link*/) {};
+  std::function<void(Link&, const Reply&)> on_reply = [](Link& /*link*/, const Reply& /*reply*/) {};
 
  private:
   void link_up(Link& link) override;
   void link_lost(Link& link, kvs_status why) override;
   void link_replied(Link& link, const Reply& reply) override;
-  void check_by(Time time) override { next_check_ = std::min(next_check_, time); }
+  void check_by(Time time) override { timer_.run_by(time); }
+  void check(Time now);
   void disconnect(const Link& link);
   All::iterator erase(All::iterator link);
 
@@ -54,7 +50,7 @@ class Links final : Link::Listener {
   // Links have an I/O thread that no client's request goes through.
   zmq::context_t context_;
   Link::Shared shared_;
-  Time next_check_ = Time::max();
+  Timer timer_{shared_.reactor.timers, [this](Time now) { check(now); }};
   All links_;
 };
 
@@ -74,7 +70,7 @@ class Linking final : public Task {
 
   Links& links_;
   std::vector<Address> addresses_;
-  Links::All opened_ = Links::All(items());
+  std::vector<LinkRef> opened_ = std::vector<LinkRef>(items());
 };
 
 class Unlinking final : public Task {
@@ -94,7 +90,6 @@ class Unlinking final : public Task {
   Links& links_;
   std::vector<Address> addresses_;
   bool force_;
-  std::vector<std::pair<size_t, std::weak_ptr<Link>>> draining_;  // With the item.
 };
 
 }  // namespace kvside

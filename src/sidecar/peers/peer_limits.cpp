@@ -57,12 +57,11 @@ void PeerLimits::close(HoldId lease) {
 }
 
 std::shared_ptr<void> PeerLimits::wait(uint64_t peer) {
-  if (!waits_.contains(peer)) std::erase_if(waits_, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<void>& waits = waits_[peer];
-  if (static_cast<size_t>(waits.use_count()) >= kWaitsOfPeerMax) refuse(peer, kWaitsOfPeerMax, "waiting requests");
-  std::shared_ptr<void> share = waits.expired() ? std::make_shared<char>() : waits.lock();
-  waits = share;
-  return share;
+  if (waits_[peer] >= kWaitsOfPeerMax) refuse(peer, kWaitsOfPeerMax, "waiting requests");
+  ++waits_[peer];
+  return {nullptr, [this, peer](void* /*none*/) {
+            if (--waits_[peer] == 0) waits_.erase(peer);
+          }};
 }
 
 Error PeerLimits::past_bytes() const {

@@ -53,7 +53,7 @@ class PeerLimits {
   const Objects& objects_;
   uint64_t bytes_max_;
   std::unordered_map<uint64_t, Account> accounts_;
-  std::unordered_map<uint64_t, std::weak_ptr<void>> waits_;  // A peer's waiting requests share one pointer.
+  std::unordered_map<uint64_t, size_t> waits_;  // By peer.
 };
 
 }  // namespace kvside

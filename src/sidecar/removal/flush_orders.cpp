@@ -82,11 +82,11 @@ std::vector<kvs_bytes> FlushOrders::of(std::span<const kvs_bytes> spaces) const 
   return orders;
 }
 
-void FlushOrders::tell(std::span<const std::string> spaces, Reply& reply) const {
-  if (removals_.log().orders.empty()) return;
-  for (const std::string& space : spaces) reply.namespaces.push_back(as_bytes(space));
-  reply.orders = of(reply.namespaces);
-  if (reply.orders.empty()) reply.namespaces.clear();
+void FlushOrders::tell(std::span<const kvs_bytes> spaces, Reply& reply) const {
+  reply.orders = of(spaces);
+  if (reply.orders.empty()) return;
+  for (const kvs_bytes space : spaces)
+    reply.namespaces.push_back(as_bytes(as_view(space).substr(0, KVS_NAMESPACE_BYTES_MAX)));
 }
 
 void FlushOrders::tell_latest(Reply& hello) const {

@@ -22,7 +22,7 @@ class FlushOrders {
   // What a request shows: an order or nothing for each namespace, or an empty list if none has one.
   [[nodiscard]] std::vector<kvs_bytes> of(std::span<const kvs_bytes> spaces) const;
   // The same for a reply, which then points to the names.
-  void tell(std::span<const std::string> spaces, Reply& reply) const;
+  void tell(std::span<const kvs_bytes> spaces, Reply& reply) const;
   // For a hello, so that a node which comes back catches up before its clients read or store anything.
   void tell_latest(Reply& hello) const;
 

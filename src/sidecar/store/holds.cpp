@@ -19,6 +19,31 @@ size_t entries_for(size_t note_bytes) { return (note_bytes + sizeof(Slot) - 1) /
 
 }  // namespace
 
+PinnedEntries::PinnedEntries(Holds& holds, std::vector<Slot> slots) : holds_(holds), slots_(std::move(slots)) {
+  pin_from(0);
+}
+
+PinnedEntries::~PinnedEntries() { holds_.unpin(std::move(slots_)); }
+
+void PinnedEntries::append(std::span<const Slot> more, size_t total) {
+  slots_.reserve(total);
+  slots_.insert(slots_.end(), more.begin(), more.end());
+  pin_from(slots_.size() - more.size());
+}
+
+void PinnedEntries::adopt(size_t index, Slot reserved) {
+  slots_[index] = reserved;
+  bytes_ += holds_.size_of(reserved);
+}
+
+void PinnedEntries::pin_from(size_t first) {
+  for (const Slot slot : std::span(slots_).subspan(first)) {
+    if (slot == kNoSlot) continue;
+    holds_.objects_.pin(slot);
+    bytes_ += holds_.size_of(slot);
+  }
+}
+
 bool Holds::is_whole(const HoldRecord& head) const {
   const HoldRecord::Description& about = head.description;
   const bool has_note = about.kind == HoldKind::kTicket || about.kind == HoldKind::kQueue;
@@ -81,6 +106,7 @@ bool Holds::adopt(uint32_t head, std::vector<bool>& claimed) {
       table_[hold.records[index / kEntries]].entries[index % kEntries] = slot = kNoSlot;
     } else {
       objects_.pin(slot);
+      hold.bytes += size_of(slot);
     }
   }
   insert(std::move(hold));
@@ -88,6 +114,11 @@ bool Holds::adopt(uint32_t head, std::vector<bool>& claimed) {
 }
 
 Hold& Holds::add(HoldRecord::Description about, std::vector<Slot> entries, std::string note) {
+  PinnedEntries pinned(*this, std::move(entries));
+  return add(about, pinned, std::move(note));
+}
+
+Hold& Holds::add(HoldRecord::Description about, PinnedEntries& entries, std::string note) {
   if (const auto owner = owners_.find(about.owner);
       owner != owners_.end() && owner->second.all() >= kHoldsPerOwnerMax) {
     if (about.owner == kNodeOwner)
@@ -99,28 +130,26 @@ Hold& Holds::add(HoldRecord::Description about, std::vector<Slot> entries, std::
     throw Error(KVS_LIMIT, "the sidecar is at its limit of {} holds, or {} held entries", kHoldRecordsMax, kEntriesMax);
   }
   about.size = entries.size();
-  Hold hold{.about = about, .entries = std::move(entries), .note = std::move(note)};
+  Hold hold{.about = about, .note = std::move(note), .bytes = entries.bytes_};
   if (about.owner < kPeerOwner && about.kind != HoldKind::kTask) {
-    hold.records = write(hold, hold.note);
+    hold.records = write(about, entries.slots_, hold.note);
     if (hold.records.empty())
       throw Error(KVS_LIMIT, "the table of holds, or the file system under it, is full; unlock something");
   }
-  for (const Slot slot : hold.entries) {
-    if (slot != kNoSlot) objects_.pin(slot);
-  }
+  hold.entries = std::exchange(entries.slots_, {});
   return insert(std::move(hold));
 }
 
 bool Holds::annotate(Hold& hold, std::string note) {
-  std::vector<uint32_t> records = write(hold, note);
+  std::vector<uint32_t> records = write(hold.about, hold.entries, note);
   if (records.empty()) return false;
   for (const uint32_t number : std::exchange(hold.records, std::move(records))) table_.give(number);
   hold.note = std::move(note);
   return true;
 }
 
-std::vector<uint32_t> Holds::write(const Hold& hold, std::string_view note) {
-  std::span<const Slot> words = hold.entries;
+std::vector<uint32_t> Holds::write(const HoldRecord::Description& about, std::span<const Slot> words,
+                                   std::string_view note) {
   std::vector<Slot> with_note;
   if (!note.empty()) {
     with_note.resize(words.size() + entries_for(note.size()));
@@ -140,9 +169,9 @@ std::vector<uint32_t> Holds::write(const Hold& hold, std::string_view note) {
     std::copy_n(words.data() + first, std::min(kEntries, words.size() - first), table_[number].entries.begin());
   }
   HoldRecord& head = table_[records.front()];
-  head.description = hold.about;
+  head.description = about;
   head.note_size = note.size();
-  head.seal = seal_of(hold.about, note);
+  head.seal = seal_of(about, note);
   fault("hold.filled");
   publish(head.state, State::kLive);
   fault("hold.published");
@@ -158,14 +187,34 @@ void Holds::set(Hold& hold, size_t index, Slot slot) {
 }
 
 void Holds::release(Hold& hold) {
+  before_release(hold.id());
   for (const uint32_t number : hold.records) table_.give(number);
   fault("hold.unpublished");
   if (hold.about.kind == HoldKind::kCache) caches_.erase(name_of(hold.entries.front()));
-  for (const Slot slot : hold.entries) {
+  count(hold, -1);
+  unpin(std::move(holds_.extract(hold.id()).mapped().entries));
+}
+
+void Holds::unpin(std::vector<Slot> slots) {
+  slots.size() > kEntriesPerSlice ? unpinning_.push_back(std::move(slots)) : unpin_now(slots);
+}
+
+void Holds::unpin_now(std::span<const Slot> slots) {
+  for (const Slot slot : slots) {
     if (slot != kNoSlot) objects_.unpin(slot);
   }
-  count(hold, -1);
-  holds_.erase(hold.id());
+}
+
+bool Holds::unpin_slice() {
+  if (unpinning_.empty()) return false;
+  const auto rest = std::span(unpinning_.front()).subspan(unpinned_);
+  unpin_now(rest.first(std::min(rest.size(), kEntriesPerSlice)));
+  unpinned_ += kEntriesPerSlice;
+  if (rest.size() <= kEntriesPerSlice) {
+    unpinning_.pop_front();
+    unpinned_ = 0;
+  }
+  return true;
 }
 
 Hold* Holds::find(HoldId id) {
@@ -189,7 +238,6 @@ Hold* Holds::first_of(uint64_t owner) {
 }
 
 Hold& Holds::insert(Hold hold) {
-  for (const Slot slot : hold.entries) hold.bytes += size_of(slot);
   count(hold, 1);
   const HoldId id = hold.id();
   if (hold.about.kind == HoldKind::kCache) caches_.emplace(name_of(hold.entries.front()), id);

@@ -1,9 +1,10 @@
 // Leases, reservations, caches, tasks and tickets: lists of pinned objects, each with an owner.
 //
-// A session's hold is also in the records, so it outlives the sidecar. A peer's is not, nor is a task's:
-// transfers die with us.
+// A session's hold is also in the records, so it outlives the sidecar. The holds of peers and of tasks are not, since
+// transfers end with the sidecar.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <vector>
@@ -17,6 +18,11 @@ constexpr uint64_t kPeerOwner = uint64_t{1} << 63U;
 // Owns what outlives every session: queues and tickets.
 constexpr uint64_t kNodeOwner = kSidecarByte;
 constexpr size_t kHoldsPerOwnerMax = 65536;
+// One slice of the request loop finds, pins or unpins this many entries. It reserves, commits or removes fewer objects,
+// since each of those takes several times as long.
+constexpr size_t kEntriesPerSlice = 4096, kChangesPerSlice = 1024;
+constexpr size_t keys_per_slice(size_t ranks) { return kEntriesPerSlice / ranks; }
+static_assert(keys_per_slice(KVS_RANKS_MAX) != 0);
 
 struct HoldId {
   uint64_t owner, id;
@@ -41,14 +47,44 @@ struct Hold {
   std::vector<uint32_t> records;
   uint64_t bytes = 0;  // Of its objects.
 
-  std::string_view
-      verb;  // That made it for a session, or empty after a restart. Only the same verb may use its id again.
+  // The verb that made the hold for a session, or empty after a restart. Only that verb may use the id again.
+  std::string_view verb;
 
   // How a lease's task went. A restart forgets these.
   uint64_t started_us = 0;
   kvs_status shortfall = KVS_OK;
   std::vector<uint8_t> origins;      // Empty, or for each entry 0, Extent::kPulled or Extent::kFromDisk.
   std::shared_ptr<Outcome> outcome;  // Of a task.
+};
+
+class Holds;
+
+// The entries of a hold that is still being put together. It keeps them pinned until Holds::add() takes them over.
+class PinnedEntries {
+ public:
+  // Pins the slots.
+  explicit PinnedEntries(Holds& holds, std::vector<Slot> slots = {});
+  PinnedEntries(const PinnedEntries&) = delete;
+  PinnedEntries& operator=(const PinnedEntries&) = delete;
+  ~PinnedEntries();
+
+  // Pins and appends the slots. `total` is how many entries there will be in the end.
+  void append(std::span<const Slot> more, size_t total);
+  void fill_with_misses(size_t total) { slots_.resize(total); }
+  // For an entry that is a miss. It takes over the pin that Objects::reserve() gave.
+  void adopt(size_t index, Slot reserved);
+
+  [[nodiscard]] size_t size() const { return slots_.size(); }
+  Slot operator[](size_t index) const { return slots_[index]; }
+
+ private:
+  friend class Holds;
+
+  void pin_from(size_t first);
+
+  Holds& holds_;
+  std::vector<Slot> slots_;
+  uint64_t bytes_ = 0;
 };
 
 class Holds {
@@ -63,12 +99,18 @@ class Holds {
 
   // Pins the entries. Throws KVS_LIMIT, with nothing changed, if the table is full.
   Hold& add(HoldRecord::Description about, std::vector<Slot> entries, std::string note = "");
+  // Empties `entries`, unless it throws KVS_LIMIT.
+  Hold& add(HoldRecord::Description about, PinnedEntries& entries, std::string note = "");
   // Replaces the note, so that a restart finds the old one or the new. False, with nothing changed, if the table is
   // full.
   [[nodiscard]] bool annotate(Hold& hold, std::string note);
   // Pins `slot` in place of what the entry had. Either may be kNoSlot.
   void set(Hold& hold, size_t index, Slot slot);
+  // The hold ends at once. If it has more than kEntriesPerSlice entries, they stay pinned until unpin_slice().
   void release(Hold& hold);
+  // Unpins some entries of the large holds that have ended. Returns whether it found any.
+  bool unpin_slice();
+  [[nodiscard]] bool is_unpinning() const { return !unpinning_.empty(); }
 
   Hold* find(HoldId id);
   Hold* find_cache(NamespaceId space, std::string_view name);
@@ -81,7 +123,12 @@ class Holds {
   [[nodiscard]] bool can_lose_an_owner() const { return owners_.size() > owners_.count(kNodeOwner); }
   [[nodiscard]] const Counts& counts() const { return counts_; }
 
+  // Stops the task of a hold that is about to end, whoever ends it.
+  std::function<void(HoldId)> before_release = [](HoldId /*hold*/) {};
+
  private:
+  friend class PinnedEntries;
+
   // The number of its namespace's record, which a flush changes, and a name that lies in its object's record.
   using CacheName = std::pair<uint16_t, std::string_view>;
 
@@ -90,8 +137,10 @@ class Holds {
   [[nodiscard]] bool is_whole(const HoldRecord& head) const;
   bool adopt(uint32_t head, std::vector<bool>& claimed);
   // Returns the records, or none if the table is full.
-  std::vector<uint32_t> write(const Hold& hold, std::string_view note);
+  std::vector<uint32_t> write(const HoldRecord::Description& about, std::span<const Slot> words, std::string_view note);
   Hold& insert(Hold hold);
+  void unpin(std::vector<Slot> slots);
+  void unpin_now(std::span<const Slot> slots);
   void count(const Hold& hold, int64_t change);
 
   Table<HoldRecord>& table_;
@@ -101,6 +150,8 @@ class Holds {
   std::map<uint64_t, Counts> owners_;
   Counts counts_;
   size_t entry_count_ = 0;
+  std::deque<std::vector<Slot>> unpinning_;
+  size_t unpinned_ = 0;  // Entries of the first of those lists.
 };
 
 }  // namespace kvside

@@ -90,42 +90,80 @@ uint64_t Store::walk(uint64_t first, size_t most, const Visit& visit) const {
   return objects.disk != nullptr ? kFirstPlaceOnDisk : 0;
 }
 
+void Store::check_live(std::span<const NamespaceId> spaces) const {
+  if (std::ranges::any_of(spaces, [&](NamespaceId id) { return id != kNoNamespace && !namespaces.is_live(id); }))
+    throw Error(KVS_STALE, "the namespace was flushed while the request was being carried out");
+}
+
+Hold& Store::add(HoldId id, HoldKind kind, PinnedEntries& entries, size_t ranks, bool unchained, uint64_t unix_ms) {
+  return holds.add(describe(id, kind, ranks, unchained, unix_ms), entries);
+}
+
+bool Store::lock_slice(const Query& query, PinnedEntries& entries) {
+  const size_t ranks = query.spaces.size(), total = query.keys.size() * ranks;
+  if (entries.size() != 0) check_live(query.spaces);
+  const std::vector<Slot> found = find(query.part(entries.size() / ranks, keys_per_slice(ranks)));
+  entries.append(found, total);
+  if (!query.peek) objects.use(found);
+  if (!query.each && !found.empty() && found.back() == kNoSlot) entries.fill_with_misses(total);
+  return entries.size() < total;
+}
+
 Hold& Store::lock(HoldId id, const Query& query, uint64_t unix_ms) {
   if (Hold* hold = repeated(id, HoldKind::kLease)) return *hold;
-  Hold& hold = holds.add(describe(id, HoldKind::kLease, query.spaces.size(), query.each, unix_ms), find(query));
-  if (!query.peek) objects.use(hold.entries);
-  return hold;
+  PinnedEntries entries(holds);
+  while (lock_slice(query, entries)) continue;
+  return add(id, HoldKind::kLease, entries, query.spaces.size(), query.each, unix_ms);
+}
+
+bool Store::join_slice(HoldId original, PinnedEntries& entries) {
+  const std::span<const Slot> all = get(original, HoldKind::kLease).entries;
+  const std::span<const Slot> rest = all.subspan(std::min(entries.size(), all.size()));
+  entries.append(rest.first(std::min(rest.size(), kEntriesPerSlice)), all.size());
+  if (entries.size() > all.size()) throw Error(KVS_NOT_FOUND, "the lease {} has ended", original.id);
+  return entries.size() < all.size();
 }
 
 Hold& Store::join(HoldId id, HoldId original, uint64_t unix_ms) {
   if (Hold* hold = repeated(id, HoldKind::kLease)) return *hold;
-  const Hold& joined = get(original, HoldKind::kLease);
-  return holds.add(describe(id, HoldKind::kLease, joined.about.ranks, joined.about.unchained != 0, unix_ms),
-                   joined.entries);
+  PinnedEntries entries(holds);
+  while (join_slice(original, entries)) continue;
+  const HoldRecord::Description& about = get(original, HoldKind::kLease).about;
+  return add(id, HoldKind::kLease, entries, about.ranks, about.unchained != 0, unix_ms);
 }
 
 Hold& Store::lease(HoldId id, std::vector<Slot> entries, size_t ranks, uint64_t unix_ms) {
   return holds.add(describe(id, HoldKind::kLease, ranks, true, unix_ms), std::move(entries));
 }
 
+bool Store::reserve_slice(const Batch& batch, PinnedEntries& entries, size_t& keys_done) {
+  const Query query{.spaces = {&batch.space, 1}, .keys = batch.keys, .each = true};
+  const size_t keys = batch.keys.size();
+  if (batch.sizes.size() != keys) throw Error(KVS_INVALID, "there are {} sizes for {} keys", batch.sizes.size(), keys);
+  if (entries.size() == 0) {
+    entries.append(std::array{batch.parent.empty() ? kNoSlot : find(batch.space, batch.parent)}, keys + 1);
+  } else {
+    check_live(query.spaces);
+  }
+  // What is stored already is pinned first, so that making room for the rest cannot take it.
+  if (entries.size() <= keys) entries.append(find(query.part(entries.size() - 1, kEntriesPerSlice)), keys + 1);
+  if (entries.size() <= keys) return true;
+  for (const size_t end = std::min(keys, keys_done + kChangesPerSlice); keys_done < end; ++keys_done) {
+    if (entries[keys_done + 1] != kNoSlot) continue;
+    const Slot slot = objects.reserve(batch.space, as_view(batch.keys[keys_done]), batch.sizes[keys_done],
+                                      batch.unchained ? kNoSlot : entries[keys_done]);
+    if (slot == kNoSlot) return false;
+    entries.adopt(keys_done + 1, slot);
+  }
+  return keys_done < keys;
+}
+
+// The hold comes last, so that a repeat after a crash finds all of it or none.
 Hold& Store::reserve(HoldId id, const Batch& batch, uint64_t unix_ms) {
   if (Hold* hold = repeated(id, HoldKind::kReservation)) return *hold;
-  if (batch.sizes.size() != batch.keys.size()) {
-    throw Error(KVS_INVALID, "there are {} sizes for {} keys", batch.sizes.size(), batch.keys.size());
-  }
-  std::vector<Slot> entries = find({.spaces = {&batch.space, 1}, .keys = batch.keys, .each = true});
-  entries.insert(entries.begin(), batch.parent.empty() ? kNoSlot : find(batch.space, batch.parent));
-  // What is stored already is pinned first, so that making room for the rest cannot take it.
-  const Pins pins(objects, entries);
-  for (size_t key = 0; key < batch.keys.size(); ++key) {
-    Slot& slot = entries[key + 1];
-    if (slot != kNoSlot) continue;
-    slot = objects.reserve(batch.space, as_view(batch.keys[key]), batch.sizes[key],
-                           batch.unchained ? kNoSlot : entries[key]);
-    if (slot == kNoSlot) break;
-  }
-  // The hold comes last, so that a repeat after a crash finds all of it or none.
-  return holds.add(describe(id, HoldKind::kReservation, 1, batch.unchained, unix_ms), entries);
+  PinnedEntries entries(holds);
+  for (size_t keys_done = 0; reserve_slice(batch, entries, keys_done);) continue;
+  return add(id, HoldKind::kReservation, entries, 1, batch.unchained, unix_ms);
 }
 
 Hold& Store::create_cache(HoldId id, NamespaceId space, std::string_view name, const kvs_cache_layout& layout,
@@ -149,43 +187,59 @@ Hold& Store::create_cache(HoldId id, NamespaceId space, std::string_view name, c
   return holds.add(about, {slot[0]});
 }
 
-std::vector<uint64_t> Store::commit(HoldId id, std::span<const uint64_t> checksums) {
+bool Store::commit_slice(HoldId id, std::span<const uint64_t> checksums, Commit& progress) {
   Hold& hold = get(id, HoldKind::kReservation);
   const std::span<const Slot> slots = std::span(hold.entries).subspan(1);
   if (checksums.size() != slots.size()) {
     throw Error(KVS_INVALID, "there are {} checksums for {} keys", checksums.size(), slots.size());
   }
+  auto& [statuses, new_objects] = progress;
+  const auto part = slots.subspan(statuses.size(), std::min(kChangesPerSlice, slots.size() - statuses.size()));
   const auto is_new = [&](Slot slot) { return slot != kNoSlot && objects[slot].state == State::kReserved; };
-  const auto batch_size = static_cast<uint32_t>(std::ranges::count_if(slots, is_new));
-  if (const auto first = std::ranges::find_if(slots, is_new);
-      first != slots.end() && namespaces.at(objects[*first].space)->state != State::kLive) {
+  if (const auto first = std::ranges::find_if(part, is_new);
+      first != part.end() && namespaces.at(objects[*first].space)->state != State::kLive) {
     holds.release(hold);
     throw Error(KVS_STALE, "the namespace was flushed while its objects were being written");
   }
+  if (statuses.empty()) {
+    new_objects = std::ranges::count_if(slots, is_new);
+    statuses.reserve(slots.size());
+    objects.use({});
+  }
 
-  objects.use({});
-  std::vector<uint64_t> statuses(slots.size(), KVS_OK);
-  for (size_t key = 0; key < slots.size(); ++key) {
-    if (slots[key] == kNoSlot) statuses[key] = KVS_NO_ROOM;
-    if (!is_new(slots[key])) continue;
-    const Slot winner =
-        objects.commit(slots[key], checksums[key], hold.about.unchained != 0 ? kNoSlot : hold.entries[key],
-                       {.batch_size = batch_size, .ends_batch = key + 1 == slots.size()});
-    if (winner == slots[key]) continue;
+  for (const Slot slot : part) {
+    const size_t key = statuses.size();
+    statuses.push_back(slot == kNoSlot ? KVS_NO_ROOM : KVS_OK);
+    if (!is_new(slot)) continue;
+    const Slot winner = objects.commit(slot, checksums[key], hold.about.unchained != 0 ? kNoSlot : hold.entries[key],
+                                       {.batch_size = new_objects, .ends_batch = key + 1 == slots.size()});
+    if (winner == slot) continue;
     fault("commit.duplicate");
     statuses[key] = KVS_EXISTS;
     holds.set(hold, key + 1, winner);
   }
+  if (statuses.size() < slots.size()) return true;
   holds.release(hold);
-  return statuses;
+  return false;
 }
 
-void Store::unlock_keys(HoldId id, std::span<const uint64_t> indices) {
+std::vector<uint64_t> Store::commit(HoldId id, std::span<const uint64_t> checksums) {
+  Commit progress;
+  while (commit_slice(id, checksums, progress)) continue;
+  return std::move(progress.statuses);
+}
+
+Hold& Store::check_keys_of(HoldId id, std::span<const uint64_t> indices) {
   Hold& hold = get(id, HoldKind::kLease);
   if (indices.size() > hold.key_count() ||
       std::ranges::any_of(indices, [&](uint64_t key) { return key >= hold.key_count(); })) {
     throw Error(KVS_INVALID, "the lease has only {} keys", hold.key_count());
   }
+  return hold;
+}
+
+void Store::unlock_keys(HoldId id, std::span<const uint64_t> indices) {
+  Hold& hold = check_keys_of(id, indices);
   for (const uint64_t key : indices) {
     for (size_t rank = 0; rank < hold.about.ranks; ++rank) holds.set(hold, key * hold.about.ranks + rank, kNoSlot);
   }

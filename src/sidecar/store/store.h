@@ -11,7 +11,11 @@ struct Query {
   Keys keys;
   bool each = false;
   bool peek = false;
-  bool from_disk = false;  // Only a fetch minds this.
+
+  // Up to `count` keys from `first` on.
+  [[nodiscard]] Query part(size_t first, size_t count) const {
+    return {spaces, keys.subspan(first, std::min(count, keys.size() - first)), each, peek};
+  }
 };
 
 // An entry for an object that is not in the arena.
@@ -51,11 +55,25 @@ class Store {
   Hold& create_cache(HoldId id, NamespaceId space, std::string_view name, const kvs_cache_layout& layout,
                      uint64_t unix_ms);
 
+  // The slices of lock(), join(), reserve() and commit(), for a caller that serves others in between. Each returns
+  // whether more is left, and throws if a flush or a release came between two slices. The first three end with add().
+  bool lock_slice(const Query& query, PinnedEntries& entries);
+  bool join_slice(HoldId original, PinnedEntries& entries);
+  bool reserve_slice(const Batch& batch, PinnedEntries& entries, size_t& keys_done);
+  struct Commit {
+    std::vector<uint64_t> statuses;
+    uint32_t new_objects = 0;
+  };
+  bool commit_slice(HoldId id, std::span<const uint64_t> checksums, Commit& progress);
+  Hold& add(HoldId id, HoldKind kind, PinnedEntries& entries, size_t ranks, bool unchained, uint64_t unix_ms);
+
   // A lease on these very objects, each by itself.
   Hold& lease(HoldId id, std::vector<Slot> entries, size_t ranks, uint64_t unix_ms);
 
   // Takes a checksum for each key, and returns a status for each. Unless it throws KVS_INVALID, it ends the hold.
   std::vector<uint64_t> commit(HoldId id, std::span<const uint64_t> checksums);
+  // Throws KVS_INVALID unless the lease has all these keys.
+  Hold& check_keys_of(HoldId id, std::span<const uint64_t> indices);
   void unlock_keys(HoldId id, std::span<const uint64_t> indices);
   // Returns whether there was such a hold.
   bool release(HoldId id);
@@ -78,6 +96,8 @@ class Store {
   Holds holds;
 
  private:
+  void check_live(std::span<const NamespaceId> spaces) const;
+
   Index& index_;
 };
 

@@ -20,7 +20,7 @@ void Copier::copy(uint64_t transfer, std::vector<ucx::Range> from, std::vector<u
   background_.post([this, transfer, from = std::move(from), into = std::move(into)]() mutable {
     copy_ranges(arena_, from, into);
     return [this, transfer] {
-      jobs_.advance(transfer, [&](Job& job) {
+      jobs_.deliver(transfer, [&](Job& job) {
         job.landed({.transfer = transfer, .state = ucx::Landed::State::kDone}, Clock::now());
       });
     };

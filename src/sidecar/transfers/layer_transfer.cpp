@@ -39,8 +39,9 @@ void LayerTransfer::go_on(Time now) {
   while (!is_stopping() && flying_.size() < kStepsInFlight && next_layer_ < cut_.layers) {
     const Step step{next_layer_, std::min(layers_per_step_, cut_.layers - next_layer_)};
     next_layer_ += step.layers;
-    flying_.emplace(id() + step.first_layer, step);
-    move(id() + step.first_layer, step, ranges_of(destination_, cut_, step));
+    const uint64_t transfer = new_id();
+    flying_.emplace(transfer, step);
+    move(transfer, step, ranges_of(destination_, cut_, step));
   }
   if (!is_stopping() && flying_.empty()) settle_rest(KVS_OK);
   conclude(now);
@@ -68,19 +69,13 @@ void Pull::link_up(Link& link, Time now) {
   send_open(0, now);
 }
 
-std::string_view Pull::source_space() const {
-  Side side;
-  decode(std::get<std::string>(source_), side);
-  return side.space;
-}
-
 void Pull::send_open(uint64_t target, Time now) {
   Request open{.verb = "open",
                .id = id(),
-               .namespaces = {as_bytes(source_space())},
+               .namespaces = {as_bytes(std::get<Side>(source_).space)},
                .timeout_ms = link_->lease_life_ms(),
                .target = target};
-  if (target == 0) open.source = std::get<std::string>(source_);
+  if (target == 0) open.source = std::get<Side>(source_).encoded;
   open.orders = shared_.orders.of(open.namespaces);
   has_lease_ = link_->send(std::move(open), now);
   if (!has_lease_) fail(KVS_PEER_FAILED, waiting_for() + " takes no more requests", now);
@@ -97,7 +92,7 @@ void Pull::answered(Link& link, const Reply& reply, Time now) {
   if (&link != link_.get() || !has_lease_ || next_renewal_ != Time::max()) return;
   if (reply.status == KVS_RUNNING) return send_open(id(), now);
   if (reply.status != KVS_OK) return fail(link.address(), reply.status, reply.error, now);
-  if (FlushOrders::issued_ms(reply.orders, 0) < shared_.orders.issued_ms(source_space())) {
+  if (FlushOrders::issued_ms(reply.orders, 0) < shared_.orders.issued_ms(std::get<Side>(source_).space)) {
     return fail(link.address(), KVS_STALE, "it has missed a cluster flush of the namespace", now);
   }
   next_renewal_ = now + shared_.peer_timeout;
@@ -138,6 +133,7 @@ void Pull::landed(const ucx::Landed& news, Time now) {
          now);
   } else if (news.state == Landing::kBroken && !is_lost_) {
     link_->transfer_broke(now);
+    link_lost(*link_, KVS_PEER_FAILED, now);
   } else {
     fail(KVS_PEER_FAILED, waiting_for() + " ended the transfer", now);
   }

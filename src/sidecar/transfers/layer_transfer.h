@@ -1,7 +1,7 @@
 // The tasks that write a selection of this arena: from the arena itself, or from a peer's.
 #pragma once
 
-#include "sidecar/fetch/fetch.h"
+#include "sidecar/fetch/context.h"
 #include "sidecar/loop/task.h"
 #include "sidecar/peers/read_request.h"
 #include "sidecar/transfers/copier.h"
@@ -73,11 +73,13 @@ class Pull final : public LayerTransfer {
     Shape shape;
     bool streamed;
   };
-  // An encoded side to open at the peer, or its offer.
-  using Source = std::variant<std::string, Offer>;
+  // What to open at the peer.
+  struct Side {
+    std::string encoded, space;
+  };
+  using Source = std::variant<Side, Offer>;
 
-  Pull(uint64_t id, Hold& hold, Fetch::Shared& shared, std::shared_ptr<Link> link, Source source, Selection destination,
-       Time deadline)
+  Pull(uint64_t id, Hold& hold, PeerContext& shared, LinkRef link, Source source, Selection destination, Time deadline)
       : LayerTransfer(id, hold, std::move(destination), deadline),
         shared_(shared),
         link_(std::move(link)),
@@ -94,12 +96,11 @@ class Pull final : public LayerTransfer {
   void move(uint64_t transfer, Step step, std::vector<ucx::Range> into) override;
   // With a `target`, it asks again for the answer to the first.
   void send_open(uint64_t target, Time now);
-  [[nodiscard]] std::string_view source_space() const;
   bool stop(Time now) override;
   [[nodiscard]] std::string waiting_for() const override { return "peer " + link_->address().text(); }
 
-  Fetch::Shared& shared_;
-  std::shared_ptr<Link> link_;
+  PeerContext& shared_;
+  LinkRef link_;
   Source source_;
   bool has_lease_ = false;  // At the peer, or asked for.
   bool is_lost_ = false;

@@ -1,7 +1,7 @@
 #include "sidecar/transfers/peer_leases.h"
 
 #include "shm/hash.h"
-#include "sidecar/loop/log.h"
+#include "sidecar/fetch/fetch.h"
 
 namespace kvside {
 namespace {
@@ -10,54 +10,48 @@ constexpr size_t kLeasesMax = 16384, kWaitingAsksMax = 8;
 constexpr uint64_t kLifeMsDefault = 3000, kLifeMsMax = 60'000;
 constexpr Millis kExpiryInterval{100};
 
-// For a reply that comes after its request has gone.
-std::vector<std::string> names_in(const Request& request) {
-  check_counts(0, std::max<size_t>(request.namespaces.size(), 1));
-  std::vector<std::string> names;
-  for (const kvs_bytes name : request.namespaces) names.emplace_back(as_view(name).substr(0, KVS_NAMESPACE_BYTES_MAX));
-  return names;
-}
-
 }  // namespace
 
 Millis lease_life(const Request& request) {
   return Millis(request.timeout_ms == 0 ? kLifeMsDefault : std::min(request.timeout_ms, kLifeMsMax));
 }
 
-void PeerLeases::handle(const Request& request, const Caller& caller, const PeerAuth::Pass* pass, RequestServer& router,
-                        Time now) {
-  if (request.verb == "hello") {
-    if (fault("peer.hello")) return;
-    Reply hello{.version = negotiate(request), .ucx_port = engine_.port(), .software = KVSIDE_VERSION};
-    if (pass != nullptr) {
-      hello.proof = pass->key->proof;
-      hello.secret = pass->secret;
-    }
-    orders_.tell_latest(hello);
-    router.send(caller, std::move(hello));
-  } else if (request.verb == "ping") {
-    router.send(caller, {});
-  } else if (request.verb == "lock") {
-    if (request.target == 0) return lock(request, caller, router, now);
-    const std::vector<std::string> names = names_in(request);
-    Reply reply = lock_ticket(request, now);
-    orders_.tell(names, reply);
-    if (!fault("peer.lock")) router.send(caller, reply);
-  } else if (request.verb == "open") {
-    open(request, caller, router, now);
-  } else if (request.verb == "verify") {
-    verifier().check_reported(suspects_of(store_.get(renew(request, now), HoldKind::kLease), request));
-    router.send(caller, {});
-  } else if (request.verb == "renew") {
-    renew(request, now);
-    router.send(caller, {});
-  } else if (request.verb == "unlock") {
+PeerLeases::PeerLeases(PeerContext& context, const Links& links, const Role& role, Reactor& reactor,
+                       RequestServer& server)
+    : fetches_(context.fetches),
+      store_(fetches_.store),
+      engine_(context.engine),
+      jobs_(fetches_.jobs),
+      links_(links),
+      peer_limits_(context.peer_limits),
+      orders_(context.orders),
+      own_(context.incarnation | kPeerOwner),
+      expiry_(reactor.timers, [this](Time now) { end_expired(now); }) {
+  server.serve("lock", [this](const Request& request, const Caller& caller) {
+    check_counts(0, std::max<size_t>(request.namespaces.size(), 1));
+    if (request.target == 0) return lock(request, caller, Clock::now());
+    Reply reply = lock_ticket(request, Clock::now());
+    orders_.tell(request.namespaces, reply);
+    if (!fault("peer.lock")) caller.reply(std::move(reply));
+  });
+  server.serve("open", [this, &role](const Request& request, const Caller& caller) {
+    role.check_may_send();
+    check_counts(0, std::max<size_t>(request.namespaces.size(), 1));
+    open(request, caller, Clock::now());
+  });
+  server.serve("verify", [this](const Request& request, const Caller& caller) {
+    verifier().check_reported(suspects_of(store_.get(renew(request, Clock::now()), HoldKind::kLease), request));
+    caller.reply({});
+  });
+  server.serve("renew", [this](const Request& request, const Caller& caller) {
+    renew(request, Clock::now());
+    caller.reply({});
+  });
+  server.serve("unlock", [this](const Request& request, const Caller& caller) {
     fault("peer.unlock");
-    end(renew(request, now));
-    router.send(caller, {});
-  } else {
-    throw Error(KVS_INVALID, "a peer cannot ask for {:?}", request.verb.substr(0, kVerbBytesShown));
-  }
+    end(renew(request, Clock::now()));
+    caller.reply({});
+  });
 }
 
 HoldId PeerLeases::grant(const Request& request, bool is_push, Time now) {
@@ -66,6 +60,7 @@ HoldId PeerLeases::grant(const Request& request, bool is_push, Time now) {
   if (id.owner == own_ || leases_.contains(id)) throw Error(KVS_INVALID, "the id {} is in use", id.id);
   peer_limits_.open(id, is_push);
   leases_.try_emplace(id, Export{now + lease_life(request), request.session});
+  expiry_.run_by(now + kExpiryInterval);
   return id;
 }
 
@@ -98,7 +93,7 @@ HoldId PeerLeases::renew(const Request& request, Time now) {
   return found->first;
 }
 
-void PeerLeases::lock(const Request& request, const Caller& caller, RequestServer& router, Time now) {
+void PeerLeases::lock(const Request& request, const Caller& caller, Time now) {
   check_query(request);
   std::vector<NamespaceId> spaces;
   for (size_t rank = 0; rank < request.namespaces.size(); ++rank) {
@@ -109,12 +104,11 @@ void PeerLeases::lock(const Request& request, const Caller& caller, RequestServe
   kvs_status of_disk = KVS_OK;
   const bool reads_disk = request.each && !jobs_.is_full() && std::ranges::count(spaces, kNoNamespace) == 0 &&
                           fetches_.can_use_disk(query, of_disk, now);
-  std::vector<std::string> names = names_in(request);
   // Most asks find nothing. Those take no lease, and are no event for eviction.
   if (count_hits(found, 1) == 0 && !reads_disk) {
     Reply miss{.shortfall = of_disk};
-    orders_.tell(names, miss);
-    if (!fault("peer.lock")) router.send(caller, std::move(miss));
+    orders_.tell(request.namespaces, miss);
+    if (!fault("peer.lock")) caller.reply(std::move(miss));
     return;
   }
 
@@ -125,17 +119,17 @@ void PeerLeases::lock(const Request& request, const Caller& caller, RequestServe
   const bool is_cut = query.keys.size() < request.keys.size();
   if (reads_disk) {
     // It is no hit of this node's clients.
-    jobs_.start<Fetch>(lease, now, fetches_, &peer_limits_, Query{spaces, query.keys, true, true, true}, now,
-                       answer_within(request));
+    jobs_.start<Fetch>(lease, now, fetches_, caller, Query{spaces, query.keys, true, true},
+                       FetchSources{.disk = true, .limits = &peer_limits_}, now + answer_within(request));
   }
-  jobs_.await(id, 0, lease_life(request), [this, id, caller, spaces, names = std::move(names), is_cut, &router] {
+  jobs_.await(id, 0, lease_life(request), [this, id, caller, spaces, is_cut] {
     const Hold* held = store_.holds.find(id);
     if (fault("peer.lock")) return;
     if (held == nullptr || !std::ranges::all_of(spaces, [&](NamespaceId space) {
           return space == kNoNamespace || store_.namespaces.is_live(space);
         })) {
       end(id);
-      return router.send(caller, {});
+      return caller.reply({});
     }
     jobs_.cancel(id, Clock::now());
     std::vector<kvs_bytes> layouts;
@@ -147,9 +141,9 @@ void PeerLeases::lock(const Request& request, const Caller& caller, RequestServe
                 .ranks = held->about.ranks,
                 .shortfall = is_cut ? KVS_LIMIT : held->shortfall};
     describe(held->entries, reply);
-    orders_.tell(names, reply);
+    orders_.tell(caller.request().namespaces, reply);
     if (reply.extents.empty()) end(id);
-    router.send(caller, reply);
+    caller.reply(reply);
   });
 }
 
@@ -198,32 +192,29 @@ HoldId PeerLeases::start_open(const Request& request, Time now) {
   return id;
 }
 
-void PeerLeases::open(const Request& request, const Caller& caller, RequestServer& router, Time now) {
+void PeerLeases::open(const Request& request, const Caller& caller, Time now) {
   fault("peer.open");
   auto wait = peer_limits_.wait(request.session);
-  std::vector<std::string> names = names_in(request);
   const HoldId id = request.target != 0 ? renew(request, now) : start_open(request, now);
-  jobs_.await(id, 0, answer_within(request),
-              [this, id, caller, names = std::move(names), wait = std::move(wait), &router] {
-                if (jobs_.running(id) != nullptr) return router.send(caller, {.status = KVS_RUNNING});
-                const auto lease = leases_.find(id);
-                const Selection* side = lease != leases_.end() && lease->second.side ? &*lease->second.side : nullptr;
-                if (side == nullptr)
-                  return router.send(caller, {.status = KVS_NOT_FOUND, .error = "the side is no longer open"});
-                if (const Hold* check = store_.holds.find(id);
-                    check != nullptr && check->outcome && check->outcome->status != KVS_OK) {
-                  end(id);
-                  return router.send(caller, {.status = KVS_CORRUPT, .error = kSourceIsDamaged});
-                }
-                if (!side->pinned().empty() && side->space().state != State::kLive) {
-                  end(id);
-                  return router.send(caller, {.status = KVS_NOT_FOUND, .error = "the namespace has been flushed"});
-                }
-                Shape shape = side->shape();
-                Reply reply{.layers = shape.layers, .tensors = shape.tensors, .sizes = std::move(shape.sizes)};
-                orders_.tell(names, reply);
-                router.send(caller, std::move(reply));
-              });
+  jobs_.await(id, 0, answer_within(request), [this, id, caller, wait = std::move(wait)] {
+    if (jobs_.running(id) != nullptr) return caller.reply({.status = KVS_RUNNING});
+    const auto lease = leases_.find(id);
+    const Selection* side = lease != leases_.end() && lease->second.side ? &*lease->second.side : nullptr;
+    if (side == nullptr) return caller.reply({.status = KVS_NOT_FOUND, .error = "the side is no longer open"});
+    if (const Hold* check = store_.holds.find(id);
+        check != nullptr && check->outcome && check->outcome->status != KVS_OK) {
+      end(id);
+      return caller.reply({.status = KVS_CORRUPT, .error = kSourceIsDamaged});
+    }
+    if (!side->pinned().empty() && side->space().state != State::kLive) {
+      end(id);
+      return caller.reply({.status = KVS_NOT_FOUND, .error = "the namespace has been flushed"});
+    }
+    Shape shape = side->shape();
+    Reply reply{.layers = shape.layers, .tensors = shape.tensors, .sizes = std::move(shape.sizes)};
+    orders_.tell(caller.request().namespaces, reply);
+    caller.reply(std::move(reply));
+  });
 }
 
 void PeerLeases::offer(uint64_t push, uint64_t reader, Selection source, uint64_t layers_ready) {
@@ -287,19 +278,17 @@ void PeerLeases::end(HoldId id) {
   if (!lease) return;
   if (lease.mapped().was_read) engine_.stop_serving(hash_value(id, 0));
   for (const ucx::Asked& ask : lease.mapped().waiting) engine_.refuse(ask);
-  jobs_.cancel(id, Clock::now());
   store_.release(id);
   peer_limits_.close(id);
 }
 
-void PeerLeases::tick(Time now) {
-  if (now < next_check_) return;
-  next_check_ = now + kExpiryInterval;
+void PeerLeases::end_expired(Time now) {
   std::vector<HoldId> expired;
   for (const auto& [id, lease] : leases_) {
     if (now >= lease.expiry) expired.push_back(id);
   }
   for (const HoldId id : expired) end(id);
+  if (!leases_.empty()) expiry_.run_by(now + kExpiryInterval);
 }
 
 }  // namespace kvside

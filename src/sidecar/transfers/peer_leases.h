@@ -4,30 +4,18 @@
 // against the checksums in the lock's reply, and a reader of a side counts only what the engine has confirmed.
 #pragma once
 
-#include "sidecar/fetch/fetch.h"
-#include "sidecar/peers/auth.h"
+#include "sidecar/fetch/context.h"
 #include "sidecar/peers/links.h"
-#include "sidecar/peers/peer_limits.h"
+#include "sidecar/peers/role.h"
 #include "sidecar/transfers/selection.h"
 
 namespace kvside {
 
 class PeerLeases {
  public:
-  PeerLeases(Fetches& fetches, ucx::Engine& engine, Jobs& jobs, const Links& links, PeerLimits& peer_limits,
-             const FlushOrders& orders, uint64_t incarnation)
-      : fetches_(fetches),
-        store_(fetches.store),
-        engine_(engine),
-        jobs_(jobs),
-        links_(links),
-        peer_limits_(peer_limits),
-        orders_(orders),
-        own_(incarnation | kPeerOwner) {}
+  // Adds the verbs `lock`, `open`, `verify`, `renew` and `unlock` to the server for peers.
+  PeerLeases(PeerContext& context, const Links& links, const Role& role, Reactor& reactor, RequestServer& server);
 
-  // `pass` is null in a cluster with no key.
-  void handle(const Request& request, const Caller& caller, const PeerAuth::Pass* pass, RequestServer& router,
-              Time now);
   void serve(ucx::Asked ask);
 
   // Starts the lease that the request numbers. When that ends, so do the hold and the job that have its id.
@@ -43,9 +31,7 @@ class PeerLeases {
   void ready(uint64_t push, uint64_t layers);
   void withdraw(uint64_t push) { end({own_, push}); }
 
-  // Ends the leases that have expired.
-  void tick(Time now);
-  [[nodiscard]] Time next_check() const { return leases_.empty() ? Time::max() : next_check_; }
+  void end_expired(Time now);
   [[nodiscard]] Verifier& verifier() const { return fetches_.verifier; }
   [[nodiscard]] uint64_t bytes_served() const { return bytes_served_; }
 
@@ -59,12 +45,12 @@ class PeerLeases {
     std::vector<ucx::Asked> waiting;
   };
 
-  void lock(const Request& request, const Caller& caller, RequestServer& router, Time now);
+  void lock(const Request& request, const Caller& caller, Time now);
   Reply lock_ticket(const Request& request, Time now);
   // Gives the reply the extents and the times to live of these objects. They last until the next call.
   void describe(std::span<const Slot> slots, Reply& reply);
   // It is answered once the source's objects have been checked.
-  void open(const Request& request, const Caller& caller, RequestServer& router, Time now);
+  void open(const Request& request, const Caller& caller, Time now);
   HoldId start_open(const Request& request, Time now);
   // Charges the objects to the lease's peer. If they do not all fit, it ends the lease and throws KVS_LIMIT.
   void charge(HoldId lease, std::span<const Slot> slots);
@@ -85,7 +71,7 @@ class PeerLeases {
   std::map<HoldId, Export> leases_;
   std::vector<Extent> extents_;
   std::vector<uint32_t> ttls_;
-  Time next_check_;
+  Timer expiry_;
   uint64_t bytes_served_ = 0;
 };
 

@@ -2,7 +2,7 @@
 
 namespace kvside {
 
-Push::Push(uint64_t id, Hold& hold, PeerLeases& peer_leases, std::shared_ptr<Link> link, std::string ask,
+Push::Push(uint64_t id, Hold& hold, PeerLeases& peer_leases, LinkRef link, std::string ask,
            std::optional<Selection> source, size_t items, Time deadline)
     : Task(id, hold, items, deadline),
       peer_leases_(peer_leases),

@@ -10,8 +10,8 @@ namespace kvside {
 class Push final : public Task {
  public:
   // `ask` is the encoded `push` request, but for its id. With no `source` it names objects, which `hold` has locked.
-  Push(uint64_t id, Hold& hold, PeerLeases& peer_leases, std::shared_ptr<Link> link, std::string ask,
-       std::optional<Selection> source, size_t items, Time deadline);
+  Push(uint64_t id, Hold& hold, PeerLeases& peer_leases, LinkRef link, std::string ask, std::optional<Selection> source,
+       size_t items, Time deadline);
 
   void start(Time now);
   [[nodiscard]] std::string_view kind() const override { return "push"; }
@@ -27,7 +27,7 @@ class Push final : public Task {
   [[nodiscard]] std::string waiting_for() const override { return "peer " + link_->address().text(); }
 
   PeerLeases& peer_leases_;
-  std::shared_ptr<Link> link_;
+  LinkRef link_;
   std::string ask_;
   std::optional<Selection> source_;  // Until the link is up.
   bool has_source_, is_streamed_ = false, is_verified_ = false, was_sent_ = false;

@@ -2,7 +2,6 @@
 // where bytes land, and knows when they have.
 #pragma once
 
-#include "sidecar/fetch/fetch.h"
 #include "sidecar/transfers/peer_leases.h"
 #include "sidecar/transfers/receive.h"
 
@@ -10,28 +9,30 @@ namespace kvside {
 
 class PushHandler {
  public:
-  PushHandler(Fetch::Shared& shared, Jobs& jobs, Links& links, PeerLeases& peer_leases, RequestServer& router)
-      : shared_(shared), store_(shared.store), jobs_(jobs), links_(links), peer_leases_(peer_leases), router_(router) {}
+  // Adds the verbs `push` and `progress` to the server for peers.
+  PushHandler(PeerContext& shared, Links& links, PeerLeases& peer_leases, const Role& role, RequestServer& server);
 
-  void push(const Request& request, const Caller& caller, Time now);
-  void progress(const Request& request, const Caller& caller, Time now);
-  // These two are for the peer whose request is being handled.
-  [[nodiscard]] Address address_of(const Request& request) const;
-  std::shared_ptr<Link> link_back(const Request& request, Time now);
+  // Grants the caller a lease on the objects that its request names, and pulls those that are not here from the caller.
+  // `ticket` is as in FetchSources.
+  Hold& pull_objects(const Caller& caller, uint64_t ticket, Time now);
 
   Receive::Open receives;
 
  private:
-  void take_objects(const Request& request, Time now);
-  void take_part(const Request& request, Time now);
+  void push(const Request& request, const Caller& caller, Time now);
+  void progress(const Request& request, const Caller& caller, Time now);
+  LinkRef link_back(const Caller& caller, Time now);
+  void take_part(const Caller& caller, Time now);
   void answer(const Caller& caller, HoldId id);
 
-  Fetch::Shared& shared_;
+  PeerContext& shared_;
   Store& store_;
   Jobs& jobs_;
   Links& links_;
   PeerLeases& peer_leases_;
-  RequestServer& router_;
 };
+
+// Where the peer that sent the request listens.
+Address address_of(const Caller& caller);
 
 }  // namespace kvside

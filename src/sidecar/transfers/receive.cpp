@@ -76,14 +76,14 @@ Selection Receive::admit(Side asked) const {
   return selection;
 }
 
-void Receive::take(Selection part, const std::function<Task&(Selection)>& start_pull, Time now) {
+void Receive::take(Selection part, const std::function<Task&(Selection)>& start_pull) {
   Part taken = part_of(part);
   Task& pull = start_pull(std::move(part));
   pull.parent = id();
   taken.pull = pull.id();
   taken.outcome = pull.outcome();
   parts_.push_back(std::move(taken));
-  jobs_.advance(id(), [&](Job& self) { self.tick(now); });
+  jobs_.wake(id());
 }
 
 void Receive::tick(Time now) {
@@ -110,7 +110,7 @@ bool Receive::stop(Time now) {
   const auto is_running = [](const Part& part) { return part.outcome->status == KVS_RUNNING; };
   if (const auto found = open_.find(name_); found != open_.end() && found->second == this) {
     open_.erase(found);
-    for (const Part& part : parts_) jobs_.advance(part.pull, [&](Job& pull) { pull.cancel(now); });
+    for (const Part& part : parts_) jobs_.deliver(part.pull, [now](Job& pull) { pull.cancel(now); });
   }
   return std::ranges::none_of(parts_, is_running);
 }

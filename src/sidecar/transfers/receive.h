@@ -21,7 +21,7 @@ class Receive final : public Task {
   // The part that a push asks for. Throws unless it lies inside the whole, and no earlier push had any of it.
   [[nodiscard]] Selection admit(Side asked) const;
   // Starts the pull that writes that part, and follows it.
-  void take(Selection part, const std::function<Task&(Selection)>& start_pull, Time now);
+  void take(Selection part, const std::function<Task&(Selection)>& start_pull);
   [[nodiscard]] std::string_view kind() const override { return "receive"; }
 
  private:

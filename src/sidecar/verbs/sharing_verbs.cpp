@@ -1,6 +1,7 @@
-#include "sidecar/verbs/sharing_verbs.h"
-
+// The verbs of docs/sharing.md. Each takes one namespace, and is answered at once.
 #include <kvside_sharing.h>
+
+#include "sidecar/verbs/verbs.h"
 
 namespace kvside {
 namespace {
@@ -15,8 +16,6 @@ std::vector<Slot> slots_named(const Store& store, const Request& request) {
   const NamespaceId space = store.find_space(request);
   return store.find({.spaces = {&space, 1}, .keys = request.keys, .each = true});
 }
-
-}  // namespace
 
 Reply set_quota(Store& store, const Request& request) {
   if (request.value > KVS_QUOTA_BYTES_MAX) {
@@ -48,6 +47,21 @@ Reply unpin_keys(Store& store, const Request& request) {
   Reply reply;
   for (const Slot slot : slots_named(store, request)) reply.count += store.objects.let_go(slot) ? 1 : 0;
   return reply;
+}
+
+}  // namespace
+
+void add_sharing_verbs(const NodeParts& node) {
+  const auto add = [&](std::string_view verb, Reply (*handler)(Store&, const Request&)) {
+    node.server.serve(verb, [&node, handler](const Request& request, const Caller& caller) {
+      caller.reply(handler(node.store, request));
+    });
+  };
+  add("quota", set_quota);
+  add("ttl", set_ttl);
+  add("priority", set_priority);
+  add("pin", pin_keys);
+  add("unpin", unpin_keys);
 }
 
 }  // namespace kvside

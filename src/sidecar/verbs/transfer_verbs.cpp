@@ -13,24 +13,55 @@ Side side_of(std::string_view encoded, std::string_view what) {
   return side;
 }
 
-}  // namespace
-
-kvs_cache_layout cache_layout(const Request& request) {
-  if (request.namespaces.size() != 1) throw Error(KVS_INVALID, "cache takes one namespace");
-  check_name(request.name, "a cache");
-  const auto within = [](uint64_t count, uint64_t most, std::string_view what) {
-    if (count - 1 < most) return count;
-    throw Error(count == 0 ? KVS_INVALID : KVS_LIMIT, "a cache has 1 to {} {}, not {}", most, what, count);
-  };
-  return {.layers = static_cast<uint32_t>(within(request.layers, KVS_LAYERS_MAX, "layers")),
-          .tensors = static_cast<uint32_t>(within(request.tensors, KVS_TENSORS_MAX, "tensors in a layer")),
-          .blocks = within(request.blocks, UINT32_MAX, "blocks"),
-          .block_bytes = within(request.block_bytes, INT64_MAX, "bytes in a block")};
+void on_progress(const NodeParts& node, const Request& request, const Caller& caller) {
+  const HoldId id{request.session, request.target};
+  // Whoever is told that there is no such task must not see it start later.
+  if (Session& session = node.sessions.of(request); node.store.holds.find(id) == nullptr) session.note_released(id.id);
+  node.jobs.await(id, request.at_least, bounded(request.timeout_ms),
+                  [&node, id, caller] { send_task(caller, node.store.holds.find(id), caller.request().first); });
 }
 
-TransferVerbs::TransferVerbs(Reactor& reactor, std::span<char> arena, Store& store, Jobs& jobs, Verifier& verifier,
-                             Peers* peers)
-    : store_(store), jobs_(jobs), verifier_(verifier), peers_(peers), copier_(reactor, arena, jobs) {}
+HoldId target_task(const NodeParts& node, const Request& request) {
+  node.sessions.of(request);
+  return node.store.get({request.session, request.target}, HoldKind::kTask).id();
+}
+
+void on_ready(const NodeParts& node, const Request& request, const Caller& caller) {
+  if (Job* job = node.jobs.running(target_task(node, request))) job->ready(request.layers);
+  caller.reply({});
+}
+
+void on_cancel(const NodeParts& node, const Request& request, const Caller& caller) {
+  node.jobs.cancel(target_task(node, request), Clock::now());
+  caller.reply({});
+}
+
+}  // namespace
+
+TransferVerbs::TransferVerbs(const NodeParts& node, Reactor& reactor, std::span<char> arena)
+    : store_(node.store),
+      jobs_(node.jobs),
+      verifier_(node.fetches.verifier),
+      peers_(node.peers),
+      copier_(reactor, arena, node.jobs) {
+  const auto add = [&](std::string_view verb, void (TransferVerbs::*start)(HoldId, const Request&, Time)) {
+    node.server.serve(verb, [this, &node, start](const Request& request, const Caller& caller) {
+      const HoldId id = node.sessions.new_hold(request);
+      if (store_.repeated(id, HoldKind::kTask) == nullptr) (this->*start)(id, request, Clock::now());
+      Hold& task = store_.get(id, HoldKind::kTask);
+      task.verb = request.verb;
+      send_task(caller, &task, 0);
+    });
+  };
+  add("transfer", &TransferVerbs::transfer);
+  add("receive", &TransferVerbs::receive);
+  add("push", &TransferVerbs::push);
+  add("link", &TransferVerbs::link);
+  add("unlink", &TransferVerbs::unlink);
+  serve(node, "progress", on_progress);
+  serve(node, "ready", on_ready);
+  serve(node, "cancel", on_cancel);
+}
 
 void TransferVerbs::transfer(HoldId id, const Request& request, Time now) {
   const Side from = side_of(request.source, "the source"), to = side_of(request.destination, "the destination");
@@ -39,11 +70,12 @@ void TransferVerbs::transfer(HoldId id, const Request& request, Time now) {
   if (request.streamed) throw Error(KVS_INVALID, "only a push can be streamed");
   if (from.peer.empty()) return copy(id, from, to, now, now + time_for(request));
 
-  peers().check_may_receive();
+  peers().role.check_may_receive();
   Selection destination(store_, id.owner, to, Selection::Use::kDestination);
-  std::shared_ptr<Link> link = peers().links().reach(peer_address(from.peer), now);
-  jobs_.start<Pull>(add_task(store_.holds, jobs_, id), now, peers().shared(), std::move(link),
-                    std::string(request.source), std::move(destination), now + time_for(request));
+  LinkRef link = peers().links.reach(peer_address(from.peer), now);
+  jobs_.start<Pull>(add_task(store_.holds, jobs_, id), now, peers().context, std::move(link),
+                    Pull::Side{std::string(request.source), std::string(from.space)}, std::move(destination),
+                    now + time_for(request));
 }
 
 void TransferVerbs::copy(HoldId id, const Side& from, const Side& to, Time now, Time deadline) {
@@ -61,7 +93,7 @@ void TransferVerbs::copy(HoldId id, const Side& from, const Side& to, Time now, 
 
 void TransferVerbs::push_side(HoldId id, const Side& from, const Side& to, const Request& request, Time now) {
   if (to.receive.empty()) throw Error(KVS_INVALID, "a destination at a peer is the name of a receive task");
-  peers().check_may_send();
+  peers().role.check_may_send();
   Selection source(store_, id.owner, from, Selection::Use::kSource);
   if (request.streamed && !source.is_cache()) throw Error(KVS_INVALID, "only a cache has layers to stream");
   Shape shape = source.shape();
@@ -71,7 +103,7 @@ void TransferVerbs::push_side(HoldId id, const Side& from, const Side& to, const
   std::vector<kvs_bytes> spaces, orders;
   if (std::ranges::any_of(source.pinned(), [&](Slot slot) { return store_.objects[slot].state != State::kReserved; })) {
     spaces = {as_bytes(source.space().name())};
-    if (source.space().state == State::kLive) orders = peers().orders().of(spaces);
+    if (source.space().state == State::kLive) orders = peers().orders.of(spaces);
   }
   std::string ask = encode(Request{.verb = "push",
                                    .namespaces = std::move(spaces),
@@ -82,39 +114,34 @@ void TransferVerbs::push_side(HoldId id, const Side& from, const Side& to, const
                                    .layers = shape.layers,
                                    .tensors = shape.tensors,
                                    .orders = std::move(orders)});
-  std::shared_ptr<Link> link = peers().links().reach(peer_address(to.peer), now);
+  LinkRef link = peers().links.reach(peer_address(to.peer), now);
   const size_t items = source.items();
-  jobs_.start<Push>(add_task(store_.holds, jobs_, id), now, peers().peer_leases(), std::move(link), std::move(ask),
+  jobs_.start<Push>(add_task(store_.holds, jobs_, id), now, peers().leases, std::move(link), std::move(ask),
                     std::move(source), items, now + time_for(request));
 }
 
 void TransferVerbs::push(HoldId id, const Request& request, Time now) {
   if (request.peers.size() != 1) throw Error(KVS_INVALID, "push takes one peer");
-  peers().check_may_send();
+  peers().role.check_may_send();
   const std::vector<NamespaceId> spaces = store_.open_spaces(request);
   const std::string address = peers().address();
   Request ask{
       .verb = "push", .namespaces = request.namespaces, .keys = request.keys, .each = request.each, .address = address};
   for (const NamespaceId space : spaces) ask.layouts.push_back(as_bytes(store_.namespaces[space].layout()));
-  std::shared_ptr<Link> link = peers().links().reach(addresses_of(request).front(), now);
+  LinkRef link = peers().links.reach(addresses_of(request).front(), now);
   Hold& hold = add_task(store_.holds, jobs_, id, store_.find({spaces, request.keys, request.each}));
-  jobs_.start<Push>(hold, now, peers().peer_leases(), std::move(link), encode(ask), std::nullopt, request.keys.size(),
+  jobs_.start<Push>(hold, now, peers().leases, std::move(link), encode(ask), std::nullopt, request.keys.size(),
                     now + time_for(request));
-}
-
-void TransferVerbs::ready(HoldId task, uint64_t layers) {
-  Job* job = jobs_.running(task);
-  if (job != nullptr) job->ready(layers);
 }
 
 void TransferVerbs::receive(HoldId id, const Request& request, Time now) {
   check_name(request.name, "a receive");
   if (request.streamed) throw Error(KVS_INVALID, "only a push can be streamed");
-  peers().check_may_receive();
+  peers().role.check_may_receive();
   Selection whole(store_, id.owner, side_of(request.destination, "the destination"), Selection::Use::kDestination);
   Receive::Open::key_type name{whole.space().name(), request.name};
-  if (peers().receives().contains(name)) throw Error(KVS_EXISTS, "a receive {:?} is open already", request.name);
-  jobs_.start<Receive>(add_task(store_.holds, jobs_, id), now, store_, jobs_, peers().receives(), std::move(name),
+  if (peers().pushes.receives.contains(name)) throw Error(KVS_EXISTS, "a receive {:?} is open already", request.name);
+  jobs_.start<Receive>(add_task(store_.holds, jobs_, id), now, store_, jobs_, peers().pushes.receives, std::move(name),
                        std::string(request.destination), std::move(whole), now + time_for(request));
 }
 
@@ -128,13 +155,13 @@ std::vector<Address> TransferVerbs::addresses_of(const Request& request) {
 
 void TransferVerbs::link(HoldId id, const Request& request, Time now) {
   std::vector<Address> addresses = addresses_of(request);
-  jobs_.start<Linking>(add_task(store_.holds, jobs_, id), now, peers().links(), std::move(addresses),
+  jobs_.start<Linking>(add_task(store_.holds, jobs_, id), now, peers().links, std::move(addresses),
                        now + time_for(request));
 }
 
 void TransferVerbs::unlink(HoldId id, const Request& request, Time now) {
   std::vector<Address> addresses = addresses_of(request);
-  jobs_.start<Unlinking>(add_task(store_.holds, jobs_, id), now, peers().links(), std::move(addresses), request.force,
+  jobs_.start<Unlinking>(add_task(store_.holds, jobs_, id), now, peers().links, std::move(addresses), request.force,
                          now + time_for(request));
 }
 

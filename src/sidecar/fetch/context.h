@@ -1,0 +1,78 @@
+// The parts of the node that fetches use, and what all fetches share.
+#pragma once
+
+#include <unordered_set>
+
+#include "sidecar/disk/tier.h"
+#include "sidecar/peers/link.h"
+#include "sidecar/peers/peer_limits.h"
+#include "sidecar/removal/flush_orders.h"
+#include "ucx/engine.h"
+
+namespace kvside {
+
+struct PullCounters {
+  uint64_t keys_hit = 0;  // Beyond the hits that the lock had at once.
+  uint64_t keys_pulled = 0, keys_from_disk = 0;
+  uint64_t bytes_pulled = 0;
+  uint64_t corrupt_pulls = 0;
+  uint64_t shortfalls = 0;
+  uint64_t peers_asked = 0;
+};
+
+struct Fetches {
+  // Whether the disk may have some of what the query lacks, and answers. A stalled disk sets `shortfall`.
+  [[nodiscard]] bool can_use_disk(const Query& query, kvs_status& shortfall, Time now) const;
+
+  Store& store;
+  Jobs& jobs;
+  disk::Tier* disk;  // Null without --disk.
+  Verifier& verifier;
+  // The identities of the objects in flight. A fetch that wants one of them waits, and does not pull it again.
+  std::unordered_multiset<uint64_t> claims;
+  std::unordered_set<uint64_t> blocked;  // The jobs to wake when a claim ends.
+  PullCounters counters;
+};
+
+// The peers that a directory has named.
+struct Leads {
+  std::vector<LinkRef> links;
+  // The last of the objects sought that has a holder, as an index into them. If no peer offers it, `spares` are asked.
+  size_t last_hinted = 0;
+  std::function<std::vector<LinkRef>(Time)> spares;
+};
+
+class PeerDirectory {
+ public:
+  static constexpr size_t kObjectsSoughtMax = 128;
+  using Object = std::pair<NamespaceId, std::string_view>;
+
+  // Answers with Fetch::follow() on the job that has the id `search`.
+  virtual void find_peers(uint64_t search, std::span<const Object> objects, bool is_chain, Time now) = 0;
+
+ protected:
+  ~PeerDirectory() = default;
+};
+
+// What it takes to pull from peers.
+struct PeerContext {
+  Fetches& fetches;
+  ucx::Engine& engine;
+  PeerLimits& peer_limits;
+  const FlushOrders& orders;
+  uint64_t incarnation;
+  Millis peer_timeout;
+};
+
+// Where one fetch may get its objects.
+struct FetchSources {
+  bool disk = false;
+  PeerContext* peers = nullptr;  // Null if the fetch may ask no peer.
+  std::vector<LinkRef> links;
+  PeerDirectory* directory = nullptr;
+  // The number of a ticket at the one peer. The fetch then gets that ticket's objects, even if they were removed there.
+  uint64_t ticket = 0;
+  PeerLimits* limits = nullptr;  // Set if the lease may be a peer's.
+};
+
+}  // namespace kvside

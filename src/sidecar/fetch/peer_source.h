@@ -1,0 +1,57 @@
+#pragma once
+
+#include <set>
+
+#include "sidecar/fetch/source.h"
+
+namespace kvside {
+
+// One peer. In each round it takes a lease there, and offers what that lease holds.
+class PeerSource final : public Source {
+ public:
+  PeerSource(Wanted& wanted, LinkRef link)
+      : wanted_(wanted), peers_(*wanted.goal.sources.peers), link_(std::move(link)) {}
+
+  [[nodiscard]] bool is_local() const override { return false; }
+  void ask(std::span<const uint32_t> keys, Time now) override;
+  [[nodiscard]] bool is_asking() const override { return state_ == State::kConnecting || state_ == State::kAsked; }
+  void refresh(Time now) override;
+  void read(uint64_t transfer, std::span<const Target> targets, Time now) override;
+  size_t cancel(uint64_t transfer) override;
+  void release(Time now) override;
+  void arrived(std::span<const Target> all, std::span<const uint32_t> damaged, Time now) override;
+  void ended(ucx::Landed::State how, bool has_failed, Time now) override;
+  [[nodiscard]] uint32_t ttl_of(uint32_t entry) const override { return ttl_at(ttls_, peer_entry(entry)); }
+
+  [[nodiscard]] const LinkRef& link() const { return link_; }
+  // The peer has answered, and holds something for this round.
+  [[nodiscard]] bool has_lease() const { return state_ == State::kLeased; }
+  // Its --peer-limit has cut this round's lease.
+  [[nodiscard]] bool was_at_limit() const { return was_at_limit_; }
+  void link_up(Time now);
+  void link_lost(kvs_status why);
+  void answered(const Reply& reply, Time now);
+  void renew_if_due(Time now);
+
+ private:
+  enum class State { kConnecting, kAsked, kLeased, kOver };
+
+  // The index that an entry has in the peer's lease.
+  [[nodiscard]] uint32_t peer_entry(uint32_t entry) const;
+  void send_lock(Time now);
+  void rule_out();
+
+  Wanted& wanted_;
+  PeerContext& peers_;
+  LinkRef link_;
+  State state_ = State::kOver;
+  std::vector<uint32_t> keys_;  // Those that it was asked for, in order.
+  uint64_t lease_id_ = 0;
+  Time next_renewal_;
+  std::string ttls_;
+  std::vector<uint64_t> flushed_ms_;  // By rank, the last cluster flush that the peer had obeyed.
+  bool was_at_limit_ = false;
+  std::set<uint32_t> damaged_;  // Entries that no later round takes from this peer.
+};
+
+}  // namespace kvside

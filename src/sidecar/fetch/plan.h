@@ -1,0 +1,31 @@
+// Decides which source each missing object comes from. It is a pure function of what the sources offer.
+#pragma once
+
+#include "protocol/messages.h"
+#include "shm/format.h"
+
+namespace kvside {
+
+// What one source has. Here, as in a lease, key k of namespace n is entry k * ranks + n.
+struct Offer {
+  std::span<const Extent> extents;  // By entry. An extent with no flags, or past the end, is a miss.
+  bool is_local = false;            // Reading it costs no peer anything.
+};
+
+struct Plan {
+  struct Read {
+    bool operator==(const Read&) const = default;
+
+    uint32_t entry;
+    uint32_t offer;
+  };
+
+  std::vector<Read> reads;  // In the order of the entries.
+  bool is_complete = true;  // The reads bring every entry that is not held.
+};
+
+// Gives each entry from `first_key` on that is not `held` to the first local offer that has it, or else to the offer
+// with the fewest bytes so far. Without `each`, the plan ends before the first key that cannot be made whole.
+Plan plan_reads(std::span<const Slot> held, size_t ranks, size_t first_key, bool each, std::span<const Offer> offers);
+
+}  // namespace kvside
