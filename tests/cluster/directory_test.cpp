@@ -241,6 +241,75 @@ TEST(DirectoryTest, AServerThatHasBecomeAReplicaIsDialledAnewButNotInAStorm) {
   EXPECT_TRUE(node.settles_among(1));
 }
 
+// The reader has lost its copies, and gets them again from a peer that a search has named.
+bool finds_by_search(const Node& reader, const Words& keys) {
+  return eventually([&] {
+    reader.client->flush();
+    const uint64_t finds = reader.client->stat("directory_finds");
+    return holds_patterns(reader.client->lock(keys), keys, kBlock) && reader.client->stat("directory_finds") > finds;
+  });
+}
+
+bool comes_to_be_away(const Node& node) {
+  return eventually([&] { return node.stats().at("directory_state") == "away"; });
+}
+
+TEST(DirectoryTest, AServerThatRefusesWritesStillServesSearches) {
+  const Port primary;
+  for (const Words& refusal : {Words{"replicaof", "127.0.0.1", port_of(primary)}, {"config", "set", "maxmemory", "1"}}) {
+    SCOPED_TRACE(refusal.front());
+    const DirectoryServer server;
+    const Node holder(server.url());
+    const Words keys = numbered("k", 3);
+    holder.client->store(keys, kBlock);
+    ASSERT_TRUE(eventually([&] { return server.hints() == 3; }));
+    ASSERT_EQ(server.shards[0].call(refusal), "OK\n");
+    const Node reader(server.url());
+    ASSERT_TRUE(eventually([&] { return contains(reader.sidecar.process().err(), "the directory is away"); }));
+    EXPECT_TRUE(finds_by_search(reader, keys));
+  }
+}
+
+// The bad shard is the one that --directory names, and it has the list of members too.
+TEST(DirectoryTest, TheOtherShardsServeSearchesWhileOneIsDeadOrFrozen) {
+  for (const int signal_number : {SIGKILL, SIGSTOP}) {
+    SCOPED_TRACE(signal_number);
+    DirectoryServer server(3);
+    for (const Shard& shard : server.shards) shard.call({"config", "set", "cluster-require-full-coverage", "no"});
+    const Node holder(server.url()), reader(server.url());
+    const Words keys = numbered("k", 64);
+    holder.client->store(keys, kBlock);
+    ASSERT_TRUE(holder.settles_among(2) && reader.settles_among(2));
+    ASSERT_TRUE(eventually([&] { return server.hints() == 64; }));
+    Process& bad = *server.shards[0].process;
+    signal_number == SIGKILL ? (void)bad.stop(SIGKILL) : bad.freeze();
+    ASSERT_TRUE(comes_to_be_away(reader));
+    EXPECT_TRUE(finds_by_search(reader, keys));
+  }
+}
+
+TEST(DirectoryTest, NodesLeaveAShardThatWasTakenOutOfTheCluster) {
+  const DirectoryServer server(3);
+  const Node holder(server.url()), reader(server.url());
+  const Words keys = numbered("k", 64);
+  holder.client->store(keys, kBlock);
+  ASSERT_TRUE(finds_by_search(reader, keys));
+
+  // It keeps running, and serves no slot.
+  const Shard &removed = server.shards[0], &heir = server.shards[1];
+  const std::string id = removed.call({"cluster", "myid"}).substr(0, 40);
+  ASSERT_TRUE(eventually([&] {
+    removed.call({"flushall"});
+    return removed.call({"cluster", "reset", "hard"}) == "OK\n";
+  }));
+  for (const Shard* shard : {&heir, &server.shards[2]}) ASSERT_EQ(shard->call({"cluster", "forget", id}), "OK\n");
+  ASSERT_EQ(heir.call({"cluster", "addslotsrange", "0", "5460"}), "OK\n");
+  reader.client->flush();
+  EXPECT_TRUE(eventually([&] { return server.hints() == 64; })) << server.hints();
+  EXPECT_TRUE(holder.settles_among(2) && reader.settles_among(2));
+  EXPECT_TRUE(finds_by_search(reader, keys));
+}
+
 TEST(DirectoryTest, NodesRefillOneEmptiedShardAndFollowASlotThatMoves) {
   const DirectoryServer server(3);
   const Node holder(server.url(), {"--size", "4MiB", "--max-objects", "30000"}), reader(server.url());

@@ -19,7 +19,7 @@ ClusterIndex::ClusterIndex(const ValkeyServer& server, Member self, Millis timeo
       self_(std::move(self)),
       patience_(timeout / 4),
       publisher_(server, self_, timeout),
-      lookup_(server, publisher_, self_.address, timeout) {
+      lookup_(server, publisher_, self_.address, std::max(timeout / 5, Millis(1))) {
   store.objects.observers.push_back(*this);
   reactor.watch(publisher_.news.fd(), [this] { return take_state(); });
   reactor.watch(lookup_.news.fd(), [this] { return take_searches(); });
@@ -116,7 +116,7 @@ void ClusterIndex::tick(Time now) {
 
 void ClusterIndex::find_peers(uint64_t search, std::span<const Object> objects, bool is_chain, Time now) {
   const Awaited awaited{search, now + patience_, is_chain};
-  if (!state_.is_up || overdue_ != 0) return give(awaited, {.has_failed = true}, now);
+  if (!state_.is_answering || overdue_ != 0) return give(awaited, {.has_failed = true}, now);
   std::vector<Hint> hints;
   for (const auto& [space, key] : objects) hints.push_back(hint_of(store_.namespaces[space].name(), key));
   timer_.run_by(awaited.deadline);

@@ -60,7 +60,7 @@ class ClusterIndex final : public PeerDirectory, Observer {
   IndexPublisher publisher_;
   IndexLookup lookup_;
 
-  IndexPublisher::State state_{.is_up = true};
+  IndexPublisher::State state_{.is_up = true, .is_answering = true};
   IndexPublisher::Changes changes_;
   uint64_t next_place_ = 0;  // Of the refill that runs, for Store::walk().
   size_t refill_credit_ = 0;

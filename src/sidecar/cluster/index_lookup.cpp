@@ -52,9 +52,11 @@ std::vector<Valkey::Command> IndexLookup::answer(std::vector<Search>& searches) 
     for (const Hint hint : search.hints)
       commands.push_back({part_of(hint), {"SRANDMEMBER", hint_key(hint), std::to_string(kHoldersRead)}});
   }
+  valkey_.add_guides(publisher_.state().shards);
   const std::vector<Valkey::Answer> answers = valkey_.run(commands);
 
-  const std::shared_ptr<const Members> members = publisher_.state().members;
+  const IndexPublisher::State state = publisher_.state();
+  const std::shared_ptr<const Members>& members = state.members;
   std::map<std::string, size_t> strangers;
   for (const Valkey::Answer& answer : answers) {
     for (const std::string& number : answer.value_or(Valkey::Words())) {
@@ -84,7 +86,8 @@ std::vector<Valkey::Command> IndexLookup::answer(std::vector<Search>& searches) 
       std::ranges::shuffle(holders.some, random_);
     }
   }
-  return removals;
+  // A server that refuses a write may end the connection, which the searches need.
+  return state.is_up ? removals : std::vector<Valkey::Command>();
 }
 
 }  // namespace kvside

@@ -24,6 +24,7 @@ class IndexLookup {
     bool has_failed = false;       // For some hint.
   };
 
+  // `timeout` is how long one shard may take. The search then goes on with what the others have said.
   IndexLookup(const ValkeyServer& server, const IndexPublisher& publisher, const Address& self, Millis timeout);
   ~IndexLookup();
 

@@ -101,6 +101,8 @@ void IndexPublisher::run() {
     lock.unlock();
 
     bool is_up = false;
+    // A shard that refuses writes may be resting at the time of the beat, so replies since the last beat count too.
+    const Time previous_beat = next_beat - interval_;
     if (beats) {
       const bool has_beaten = beat(self, kBeatsInALife * interval_, lacks_hints);
       is_up = check_parts(lacks_hints) && has_beaten;
@@ -117,6 +119,8 @@ void IndexPublisher::run() {
     state_.backlog = failed_.size();
     if (beats) {
       state_.is_up = is_up && failed_.empty();
+      state_.is_answering = valkey_.last_reply() >= previous_beat;
+      state_.shards = valkey_.guides();
       const std::string trouble = state_.is_up ? "" : valkey_.trouble();
       if (std::exchange(state_.trouble, trouble) != trouble) {
         log(state_.is_up ? Level::kInfo : Level::kWarning, "the directory is {}{}",

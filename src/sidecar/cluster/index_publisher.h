@@ -15,7 +15,9 @@ class IndexPublisher {
 
   using Changes = std::vector<std::pair<Hint, bool>>;  // With whether it is stored.
   struct State {
-    bool is_up = false;
+    bool is_up = false;         // Every shard takes this node's updates.
+    bool is_answering = false;  // Some shard answers, so a search may succeed.
+    std::deque<std::string> shards;
     std::string trouble = "it has not answered yet";
     std::shared_ptr<const Members> members = std::make_shared<Members>();
     uint64_t refills = 0;  // Goes up whenever the directory may lack any of this node's hints.

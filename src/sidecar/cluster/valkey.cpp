@@ -178,16 +178,23 @@ Valkey::~Valkey() = default;
 
 std::string Valkey::key(size_t part, std::string_view name) { return fmt::format("kvside1:{{{:02x}}}:{}", part, name); }
 
-// Any shard that answers can say where a part is.
-std::string Valkey::route(size_t part) const {
-  if (!shards_.at(part).empty()) return shards_.at(part);
-  return connections_.empty() ? server_.address.text() : connections_.begin()->first;
+std::string Valkey::route(size_t part) const { return shards_.at(part).empty() ? guides_.front() : shards_.at(part); }
+
+void Valkey::add_guides(const std::deque<std::string>& shards) {
+  for (const std::string& shard : shards) {
+    if (std::ranges::count(guides_, shard) == 0) guides_.push_back(shard);
+  }
+}
+
+void Valkey::pass_over(const std::string& shard) {
+  if (guides_.front() == shard) std::rotate(guides_.begin(), guides_.begin() + 1, guides_.end());
 }
 
 void Valkey::send(const std::string& shard, std::span<const Errand> errands, std::span<const Command> commands) {
   if (!connections_.contains(shard)) {
     auto made = std::make_unique<Connection>(server_, Address::parse(shard), timeout_);
     connections_[shard] = std::move(made);
+    add_guides({shard});
   }
   Connection& connection = *connections_[shard];
   for (const Errand& errand : errands) {
@@ -205,28 +212,38 @@ void Valkey::fail(const std::string& shard, std::string_view cause, Time began) 
   if (lost && lost.mapped()->has_served && now - began < kShardRest) return;
   resting_[shard] = now + std::max<Clock::duration>(kShardRest, 2 * (now - began));
   std::ranges::replace(shards_, shard, "");
+  pass_over(shard);
+  if (shard != server_.address.text()) std::erase(guides_, shard);
 }
 
 std::vector<Valkey::Answer> Valkey::run(std::span<const Command> commands) {
   std::vector<Answer> answers(commands.size());
+  std::erase_if(resting_, [now = Clock::now()](const auto& rest) { return rest.second <= now; });
+  if (resting_.contains(guides_.front())) pass_over(guides_.front());
   Errands next;
   for (size_t index = 0; index < commands.size(); ++index) next[route(commands[index].part)].push_back({index, false});
 
   const auto take = [&](const std::string& shard, const Errand& errand, const redisReply& reply) {
+    std::string& place = shards_.at(commands[errand.command].part);
+    last_reply_ = Clock::now();
     if (reply.type != REDIS_REPLY_ERROR) {
       connections_[shard]->has_served = true;
+      if (place.empty() && !errand.is_asking) place = shard;
       return flatten(reply, answers[errand.command].emplace());
     }
     const std::string error = reply.str;
     if (ends_connection(error)) throw Error(KVS_DENIED, "{}", printable(error.substr(0, kCauseBytesShown)));
     const bool has_moved = error.starts_with("MOVED "), is_moving = error.starts_with("ASK ");
-    if (has_moved) shards_.at(commands[errand.command].part) = redirected_to(error, shard);
+    if (has_moved) place = redirected_to(error, shard);
     if (has_moved || is_moving) return next[redirected_to(error, shard)].push_back({errand.command, is_moving});
     trouble_ = fmt::format("{}: {}", shard, printable(error.substr(0, kCauseBytesShown)));
+    // A shard that has left the cluster says this of every part, so the next command asks another shard.
+    if (!error.starts_with("CLUSTERDOWN ")) return;
+    place.clear();
+    pass_over(shard);
   };
   for (size_t hop = 0; hop <= kRedirectionsMax && !next.empty(); ++hop) {
     Errands errands = std::exchange(next, {});
-    std::erase_if(resting_, [now = Clock::now()](const auto& rest) { return rest.second <= now; });
     const auto with_each = [&](const auto& step) {
       for (auto& [shard, list] : errands) {
         const Time began = Clock::now();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <map>
 #include <memory>
 #include <span>
@@ -41,8 +42,13 @@ class Valkey {
 
   // Takes one round trip, to all shards at once. A command may run twice.
   std::vector<Answer> run(std::span<const Command> commands);
-  // "" until the part has been redirected.
+  // "" until a shard has served the part.
   [[nodiscard]] const std::string& shard_of(size_t part) const { return shards_.at(part); }
+  // The shards that can be asked where a part is. Another client can learn them with add_guides().
+  [[nodiscard]] const std::deque<std::string>& guides() const { return guides_; }
+  void add_guides(const std::deque<std::string>& shards);
+  // When a shard last sent a reply, even a refusal.
+  [[nodiscard]] Time last_reply() const { return last_reply_; }
   // Why the latest command that failed did so.
   [[nodiscard]] const std::string& trouble() const { return trouble_; }
 
@@ -56,13 +62,16 @@ class Valkey {
 
   [[nodiscard]] std::string route(size_t part) const;
   void send(const std::string& shard, std::span<const Errand> errands, std::span<const Command> commands);
+  void pass_over(const std::string& shard);
   void fail(const std::string& shard, std::string_view cause, Time began);
 
   ValkeyServer server_;
   Millis timeout_;
   std::array<std::string, kParts> shards_;
   std::map<std::string, std::unique_ptr<Connection>> connections_;
+  std::deque<std::string> guides_{server_.address.text()};  // The first is asked. The given address always stays.
   std::map<std::string, Time> resting_;
+  Time last_reply_ = Time::min();
   std::string trouble_;
 };
 
