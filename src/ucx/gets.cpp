@@ -45,6 +45,7 @@ bool Gets::retire(uint64_t id, Lane& lane, const std::function<void(const Landin
       flight.landing->end(Landed::State::kBroken);
     }
     retired += flight.size;
+    --flight.landing->gets_in_flight;
     moved(*flight.landing);
   }
   lane.bytes_in_flight -= retired;
@@ -62,6 +63,7 @@ bool Gets::issue(uint64_t id, Lane& lane) {
     const bool is_wanted = landing && landing->is_running();
     if (is_wanted) {
       const Get& get = batch.gets[batch.next++];
+      ++landing->gets_in_flight;
       lane.flights.push_back({std::move(landing), get.size, worker_.get(id, get.from, get.to, get.size)});
       lane.bytes_in_flight += get.size;
     }

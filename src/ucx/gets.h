@@ -9,7 +9,7 @@ namespace kvside::ucx {
 
 // Keeps RDMA reads in flight. The queues of one lane take turns, a read each, so a large transfer delays no other.
 //
-// It shares a landing for just as long as a card may write to that, and issues nothing for one that has ended.
+// It counts each landing's reads in flight, and issues no read for a landing that has ended.
 class Gets {
  public:
   explicit Gets(Worker& worker) : worker_(worker) {}

@@ -29,7 +29,8 @@ class Landing {
   // Does nothing if it has ended.
   void end(Landed::State state);
 
-  Landed news;  // What has not been reported yet.
+  Landed news;                // What has not been reported yet.
+  size_t gets_in_flight = 0;  // While there is one, a card may write to the ranges.
 
  private:
   struct Cursor {

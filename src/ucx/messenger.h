@@ -13,7 +13,7 @@ struct ClusterKey;
 
 namespace kvside::ucx {
 
-// An operation keeps a copy until it has ended, so whoever holds the only one knows that none is in flight.
+// A send keeps its guard until the send has ended. The guard owns the data, or its deleter reports that end.
 using Guard = std::shared_ptr<const void>;
 // The data of one message. UCX hands up to kPiecesMax of them to the kernel as they are, in one call.
 using Pieces = std::vector<std::string_view>;

@@ -86,7 +86,7 @@ Time Reads::report(Time now, std::vector<Landed>& news) {
     Route* route = routes_.find(read.remote, read.channel);
     if (route == nullptr) read.landing->end(Landed::State::kBroken);
     Landed& landed = read.landing->news;
-    const bool is_over = !read.landing->is_running() && read.landing.use_count() == 1;
+    const bool is_over = !read.landing->is_running() && read.landing->gets_in_flight == 0;
     if (!is_over && landed.checksums.empty()) continue;
     news.push_back(
         {landed.transfer, std::exchange(landed.checksums, {}), is_over ? landed.state : Landed::State::kRunning});

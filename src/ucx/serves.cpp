@@ -123,7 +123,7 @@ bool Serves::pump() {
       take_turn(id, channel);
       active = true;
     }
-    while (!channel.leaving.empty() && channel.leaving.front().guard.use_count() == 1) {
+    while (!channel.leaving.empty() && *channel.leaving.front().sends == 0) {
       channel.left.splice(channel.left.end(), channel.leaving, channel.leaving.begin());
       active = true;
     }
@@ -189,23 +189,28 @@ void Serves::send_fragment(uint64_t channel, Serve& serve) {
   for (const std::string_view piece : std::span(data.data(), serve.wants_confirmation ? data.size() : 0)) {
     serve.checksum = checksum(piece.data(), piece.size(), serve.checksum);
   }
-  Guard guard = serve.guard;
+  Guard guard;
   if (data.size() > kPiecesMax) {
     const std::shared_ptr<Buffer> packed = spare_buffer();
     char* next = packed->data();
     for (const std::string_view piece : data) next += piece.copy(next, piece.size());
     data = {std::string_view(packed->data(), next)};
     guard = packed;
+  } else {
+    ++*serve.sends;
+    guard = Guard(nullptr, [sends = serve.sends](const void* /*none*/) { --*sends; });
   }
   if (!fault("serve.fragment")) messenger_.send(channel, kFragmentMessage, header, data, guard);
 }
 
 std::shared_ptr<Serves::Buffer> Serves::spare_buffer() {
-  const auto spare = std::ranges::find_if(buffers_, [](const auto& buffer) { return buffer.use_count() == 1; });
-  if (spare != buffers_.end()) return *spare;
-  auto buffer = std::make_shared<Buffer>();
-  if (buffers_.size() < kBuffersKept) buffers_.push_back(buffer);
-  return buffer;
+  if (spare_buffers_->empty()) spare_buffers_->push_back(std::make_unique<Buffer>());
+  Buffer* const buffer = spare_buffers_->back().release();
+  spare_buffers_->pop_back();
+  return {buffer, [spares = spare_buffers_](Buffer* used) {
+            std::unique_ptr<Buffer> owned(used);
+            if (spares->size() < kBuffersKept) spares->push_back(std::move(owned));
+          }};
 }
 
 }  // namespace kvside::ucx

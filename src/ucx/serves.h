@@ -36,8 +36,8 @@ class Serves {
     std::vector<Range> ranges;  // What is left of them, from `next` on.
     size_t next = 0;
     uint64_t position = 0;
-    uint32_t checksum = 0;                   // Of the stream up to the position, if it wants a confirmation.
-    Guard guard = std::make_shared<char>();  // Shared with whatever still reads its ranges.
+    uint32_t checksum = 0;  // Of the stream up to the position, if it wants a confirmation.
+    std::shared_ptr<size_t> sends = std::make_shared<size_t>();  // Those that still read its ranges.
 
     // The next bytes of the stream, as far as they lie in one piece.
     Range take(uint64_t most);
@@ -74,7 +74,9 @@ class Serves {
   std::set<uint64_t> turned_away_;            // Until they are closed.
   uint64_t last_warned_ = 0;
   std::map<uint64_t, Channel> channels_;
-  std::vector<std::shared_ptr<Buffer>> buffers_;
+  // A send gives its buffer back when it ends, which can be after this object has gone.
+  using Buffers = std::vector<std::unique_ptr<Buffer>>;
+  std::shared_ptr<Buffers> spare_buffers_ = std::make_shared<Buffers>();
 };
 
 }  // namespace kvside::ucx

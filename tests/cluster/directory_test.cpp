@@ -256,7 +256,8 @@ bool comes_to_be_away(const Node& node) {
 
 TEST(DirectoryTest, AServerThatRefusesWritesStillServesSearches) {
   const Port primary;
-  for (const Words& refusal : {Words{"replicaof", "127.0.0.1", port_of(primary)}, {"config", "set", "maxmemory", "1"}}) {
+  for (const Words& refusal :
+       {Words{"replicaof", "127.0.0.1", port_of(primary)}, {"config", "set", "maxmemory", "1"}}) {
     SCOPED_TRACE(refusal.front());
     const DirectoryServer server;
     const Node holder(server.url());

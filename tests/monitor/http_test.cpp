@@ -122,7 +122,7 @@ TEST_F(Http, EveryNumberOfTheStatsHasAMetric) {
   const nlohmann::json stats = report(sidecar_, "stats");
   for (const auto& [field, value] : stats.items()) {
     if (!value.is_number() || field == "pid" || field == "ucx_port") continue;
-    EXPECT_TRUE(has_metric(field)) << field << " is missing from src/sidecar/monitor/metrics.cpp";
+    EXPECT_TRUE(has_metric(field)) << field << " has no metric in src/sidecar/monitor/stats.cpp";
   }
 }
 

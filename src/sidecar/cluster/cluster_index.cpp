@@ -19,15 +19,13 @@ ClusterIndex::ClusterIndex(const ValkeyServer& server, Member self, Millis timeo
       self_(std::move(self)),
       patience_(timeout / 4),
       publisher_(server, self_, timeout),
-      lookup_(server, publisher_, self_.address, std::max(timeout / 5, Millis(1))) {
+      lookup_(server, publisher_, self_.address, std::max(timeout / 5, Millis(1)), reactor,
+              [this](const IndexLookup::Search& search) { take_search(search); }) {
   store.objects.observers.push_back(*this);
   reactor.watch(publisher_.news.fd(), [this] { return take_state(); });
-  reactor.watch(lookup_.news.fd(), [this] { return take_searches(); });
 }
 
-ClusterIndex::~ClusterIndex() {
-  for (const int fd : {publisher_.news.fd(), lookup_.news.fd()}) reactor_.forget(fd);
-}
+ClusterIndex::~ClusterIndex() { reactor_.forget(publisher_.news.fd()); }
 
 void ClusterIndex::describe(std::string_view role, bool is_draining) {
   self_.role = role;
@@ -125,17 +123,10 @@ void ClusterIndex::find_peers(uint64_t search, std::span<const Object> objects, 
   ++searches_;
 }
 
-bool ClusterIndex::take_searches() {
-  const Time now = Clock::now();
-  for (const IndexLookup::Search& search : lookup_.take_done()) {
-    if (overdue_ != 0) {
-      --overdue_;
-      continue;
-    }
-    give(awaited_.front(), search, now);
-    awaited_.pop_front();
-  }
-  return false;
+void ClusterIndex::take_search(const IndexLookup::Search& search) {
+  if (overdue_ != 0) return (void)--overdue_;
+  give(awaited_.front(), search, Clock::now());
+  awaited_.pop_front();
 }
 
 void ClusterIndex::add_link(std::vector<LinkRef>& chosen, const Address& address, Time now) {

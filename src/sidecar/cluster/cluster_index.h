@@ -45,7 +45,7 @@ class ClusterIndex final : public PeerDirectory, Observer {
   void tell(Hint hint, bool is_stored);
   void tick(Time now);
   bool take_state();
-  bool take_searches();
+  void take_search(const IndexLookup::Search& search);
   void refill();
   Leads choose(const IndexLookup::Search& search, bool is_chain, Time now);
   void add_link(std::vector<LinkRef>& chosen, const Address& address, Time now);

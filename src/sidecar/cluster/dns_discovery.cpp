@@ -1,8 +1,5 @@
 #include "sidecar/cluster/dns_discovery.h"
 
-#include <condition_variable>
-#include <thread>
-
 #include "sidecar/loop/log.h"
 
 namespace kvside {
@@ -22,46 +19,27 @@ std::set<std::string> hosts_of(const std::string& name) {
 
 }  // namespace
 
-struct DnsDiscovery::Watch {
-  void run(const std::vector<Name>& names, Millis interval) {
-    for (std::unique_lock lock(mutex); !is_over; woken.wait_for(lock, interval, [&] { return is_over; })) {
-      lock.unlock();
-      std::vector<std::set<std::string>> fresh;
-      for (const Name& name : names) fresh.push_back(hosts_of(name.given.host));
-      lock.lock();
-      found = std::move(fresh);
-      signal.raise();
-    }
-  }
-
-  std::mutex mutex;
-  std::condition_variable woken;
-  bool is_over = false;
-  std::vector<std::set<std::string>> found;
-  Signal signal;
-};
-
-DnsDiscovery::DnsDiscovery(const Config& config, Reactor& reactor, Links& links) : reactor_(reactor), links_(links) {
+DnsDiscovery::DnsDiscovery(const Config& config, Reactor& reactor, Links& links)
+    : links_(links),
+      interval_(kTimeoutsBetweenLookups * config.peer_timeout),
+      timer_(reactor.timers, [this](Time /*now*/) { look_up(); }) {
   for (const Address& address : config.peers) {
     if (!ucx::is_numeric(address.host)) names_.push_back({address});
   }
   if (names_.empty()) return;
-  watch_ = std::make_shared<Watch>();
-  std::thread(&Watch::run, watch_, names_, kTimeoutsBetweenLookups * config.peer_timeout).detach();
-  reactor.watch(watch_->signal.fd(), [this] {
-    const std::lock_guard lock(watch_->mutex);
-    watch_->signal.clear();
-    for (size_t index = 0; index < watch_->found.size(); ++index) follow(names_[index], watch_->found[index]);
-    return false;
-  });
+  resolver_.emplace(reactor, Background::AtEnd::kAbandon);
+  look_up();
 }
 
-DnsDiscovery::~DnsDiscovery() {
-  if (!watch_) return;
-  reactor_.forget(watch_->signal.fd());
-  const std::lock_guard lock(watch_->mutex);
-  watch_->is_over = true;
-  watch_->woken.notify_one();
+void DnsDiscovery::look_up() {
+  resolver_->post([this, names = names_] {
+    std::vector<std::set<std::string>> found;
+    for (const Name& name : names) found.push_back(hosts_of(name.given.host));
+    return [this, found] {
+      for (size_t index = 0; index < found.size(); ++index) follow(names_[index], found[index]);
+      timer_.run_by(Clock::now() + interval_);
+    };
+  });
 }
 
 // While the name gives nothing, as when its server is away, the last answer stands.

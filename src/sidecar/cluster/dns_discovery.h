@@ -10,23 +10,21 @@ namespace kvside {
 class DnsDiscovery {
  public:
   DnsDiscovery(const Config& config, Reactor& reactor, Links& links);
-  DnsDiscovery(const DnsDiscovery&) = delete;
-  DnsDiscovery& operator=(const DnsDiscovery&) = delete;
-  ~DnsDiscovery();
 
  private:
-  struct Watch;
   struct Name {
     Address given;
     std::set<std::string> hosts;  // Empty until it has stood for more than one. Until then it is a link of its own.
   };
 
+  void look_up();
   void follow(Name& name, std::set<std::string> hosts);
 
-  Reactor& reactor_;
   Links& links_;
   std::vector<Name> names_;
-  std::shared_ptr<Watch> watch_;  // Shared with a thread, which a name server can hold up for any time.
+  Millis interval_;
+  Timer timer_;
+  std::optional<Background> resolver_;  // Only if there is a name.
 };
 
 }  // namespace kvside

@@ -3,46 +3,33 @@
 namespace kvside {
 
 IndexLookup::IndexLookup(const ValkeyServer& server, const IndexPublisher& publisher, const Address& self,
-                         Millis timeout)
-    : valkey_(server, timeout), publisher_(publisher), number_(node_number(self)), thread_([this] { run(); }) {}
-
-IndexLookup::~IndexLookup() {
-  {
-    const std::lock_guard lock(mutex_);
-    is_stopping_ = true;
-  }
-  woken_.notify_one();
-  thread_.join();
-}
+                         Millis timeout, Reactor& reactor, std::function<void(const Search&)> done)
+    : done_(std::move(done)),
+      valkey_(server, timeout),
+      publisher_(publisher),
+      number_(node_number(self)),
+      worker_(reactor) {}
 
 void IndexLookup::search(std::vector<Hint> hints) {
-  {
-    const std::lock_guard lock(mutex_);
-    asked_.push_back({std::move(hints)});
-  }
-  woken_.notify_one();
+  asked_.push_back({std::move(hints)});
+  post_batch();
 }
 
-std::vector<IndexLookup::Search> IndexLookup::take_done() {
-  const std::lock_guard lock(mutex_);
-  news.clear();
-  return std::exchange(done_, {});
-}
-
-void IndexLookup::run() {
-  for (std::unique_lock lock(mutex_);;) {
-    woken_.wait(lock, [&] { return is_stopping_ || !asked_.empty(); });
-    if (is_stopping_) return;
-    std::vector<Search> searches = std::exchange(asked_, {});
-    lock.unlock();
-    const std::vector<Valkey::Command> removals = answer(searches);
-    lock.lock();
-    std::ranges::move(searches, std::back_inserter(done_));
-    lock.unlock();
-    news.raise();
-    valkey_.run(removals);
-    lock.lock();
-  }
+void IndexLookup::post_batch() {
+  if (asked_.empty() || std::exchange(is_searching_, true)) return;
+  worker_.post([this, searches = std::exchange(asked_, {})]() mutable {
+    std::vector<Valkey::Command> removals = answer(searches);
+    return [this, searches = std::move(searches), removals = std::move(removals)] {
+      for (const Search& search : searches) done_(search);
+      is_searching_ = false;
+      post_batch();
+      if (removals.empty()) return;
+      worker_.post([this, removals] {
+        valkey_.run(removals);
+        return [] {};
+      });
+    };
+  });
 }
 
 // A holder that is not in the publisher's list has just joined, or has gone. Only that takes a second round trip.

@@ -1,11 +1,10 @@
 // Asks the directory who holds some objects, on a thread and connections that no update delays.
 #pragma once
 
-#include <condition_variable>
 #include <random>
-#include <thread>
 
 #include "sidecar/cluster/index_publisher.h"
+#include "sidecar/loop/workers.h"
 
 namespace kvside {
 
@@ -24,31 +23,30 @@ class IndexLookup {
     bool has_failed = false;       // For some hint.
   };
 
-  // `timeout` is how long one shard may take. The search then goes on with what the others have said.
-  IndexLookup(const ValkeyServer& server, const IndexPublisher& publisher, const Address& self, Millis timeout);
-  ~IndexLookup();
+  // `timeout` is how long one shard may take. The search then goes on with what the others have said. The reactor calls
+  // `done` for each search, in the order in which they were asked for.
+  IndexLookup(const ValkeyServer& server, const IndexPublisher& publisher, const Address& self, Millis timeout,
+              Reactor& reactor, std::function<void(const Search&)> done);
 
   void search(std::vector<Hint> hints);
-  // In the order in which they were asked for.
-  std::vector<Search> take_done();
-
-  Signal news;
 
  private:
-  void run();
+  // The searches that have gathered during one round trip share the next.
+  void post_batch();
   // Returns the commands that remove the hints of nodes that have gone.
   std::vector<Valkey::Command> answer(std::vector<Search>& searches);
 
-  std::mutex mutex_;
-  std::condition_variable woken_;
-  std::vector<Search> asked_, done_;
-  bool is_stopping_ = false;
+  std::function<void(const Search&)> done_;
+  std::vector<Search> asked_;
+  bool is_searching_ = false;
 
+  // Only the worker uses these.
   Valkey valkey_;
   const IndexPublisher& publisher_;
   std::string number_;
   std::minstd_rand random_{static_cast<uint32_t>(random_id())};
-  std::thread thread_;
+
+  Background worker_;
 };
 
 }  // namespace kvside

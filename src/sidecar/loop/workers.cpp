@@ -9,7 +9,7 @@ constexpr size_t kHugePageBytes = size_t{2} << 20U, kBufferBytes = 2 * kHugePage
 }  // namespace
 
 Workers::Workers(size_t threads, const Signal& news, Buffers buffers)
-    : news_(news), buffers_(buffers == Buffers::kNone ? 0 : threads * kBufferBytes + kHugePageBytes) {
+    : buffers_(buffers == Buffers::kNone ? 0 : threads * kBufferBytes + kHugePageBytes) {
   for (size_t i = 0; i < threads; ++i) {
     std::span<char> buffer;
     if (buffers == Buffers::kForDirectIo) {
@@ -18,56 +18,69 @@ Workers::Workers(size_t threads, const Signal& news, Buffers buffers)
       madvise(buffer.data(), buffer.size(), MADV_HUGEPAGE);
       madvise(buffer.data(), buffer.size(), MADV_DONTDUMP);
     }
-    threads_.emplace_back([this, buffer](const std::stop_token& stop) { run(stop, buffer); });
+    threads_.emplace_back(
+        [queues = queues_, &news, buffer](const std::stop_token& stop) { run(stop, *queues, news, buffer); });
   }
 }
 
 void Workers::post(uint64_t tag, Work work, Time now) {
   if (unfinished_++ == 0) progress_ = now;
   {
-    const std::scoped_lock guard(mutex_);
-    queue_.emplace_back(tag, std::move(work));
+    const std::scoped_lock guard(queues_->mutex);
+    queues_->waiting.emplace_back(tag, std::move(work));
   }
-  has_work_.notify_one();
+  queues_->has_work.notify_one();
 }
 
 size_t Workers::cancel(uint64_t tag) {
-  const std::scoped_lock guard(mutex_);
-  const size_t dropped = std::erase_if(queue_, [&](const auto& queued) { return queued.first == tag; });
+  const std::scoped_lock guard(queues_->mutex);
+  const size_t dropped = std::erase_if(queues_->waiting, [&](const auto& queued) { return queued.first == tag; });
   unfinished_ -= dropped;
   return dropped;
 }
 
 void Workers::finish(Time now) {
-  std::unique_lock guard(mutex_);
-  const std::vector<std::function<void()>> done = std::exchange(done_, {});
+  std::unique_lock guard(queues_->mutex);
+  const std::vector<std::function<void()>> done = std::exchange(queues_->done, {});
   guard.unlock();
-  for (const std::function<void()>& next : done) {
-    --unfinished_;
-    progress_ = now;
-    next();
+  unfinished_ -= done.size();
+  if (!done.empty()) progress_ = now;
+  for (const std::function<void()>& next : done) next();
+}
+
+// Under the mutex, so that no thread raises the signal afterwards.
+void Workers::abandon() {
+  const std::scoped_lock guard(queues_->mutex);
+  for (std::jthread& thread : threads_) {
+    thread.request_stop();
+    thread.detach();
   }
 }
 
-void Workers::run(const std::stop_token& stop, std::span<char> buffer) {
-  std::unique_lock guard(mutex_);
-  while (has_work_.wait(guard, stop, [&] { return !queue_.empty(); }) && !stop.stop_requested()) {
-    const Work work = std::move(queue_.front().second);
-    queue_.pop_front();
+void Workers::run(const std::stop_token& stop, Queues& queues, const Signal& news, std::span<char> buffer) {
+  std::unique_lock guard(queues.mutex);
+  while (queues.has_work.wait(guard, stop, [&] { return !queues.waiting.empty(); }) && !stop.stop_requested()) {
+    const Work work = std::move(queues.waiting.front().second);
+    queues.waiting.pop_front();
     guard.unlock();
     std::function<void()> next = work(buffer);
     guard.lock();
-    done_.push_back(std::move(next));
-    news_.raise();
+    queues.done.push_back(std::move(next));
+    if (!stop.stop_requested()) news.raise();
   }
 }
 
-Background::Background(Reactor& reactor) : reactor_(reactor) {
+Background::Background(Reactor& reactor, AtEnd at_end) : reactor_(reactor), at_end_(at_end) {
   reactor.watch(news_.fd(), [this] {
     news_.clear();
     worker_.finish(Clock::now());
     return false;
   });
+}
+
+Background::~Background() {
+  reactor_.forget(news_.fd());
+  if (at_end_ == AtEnd::kAbandon) worker_.abandon();
 }
 
 void Background::post(std::function<std::function<void()>()> work) {

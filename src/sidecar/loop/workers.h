@@ -21,7 +21,12 @@ class Workers {
 
   // `news` is raised when finish() has something to do.
   Workers(size_t threads, const Signal& news, Buffers buffers);
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
+  ~Workers() = default;
 
+  // Stops the threads without waiting for them. Work that has begun runs to its end, and its result is dropped.
+  void abandon();
   void post(uint64_t tag, Work work, Time now);
   // Drops the work with this tag that has not begun, and returns how much that was.
   size_t cancel(uint64_t tag);
@@ -32,26 +37,34 @@ class Workers {
   [[nodiscard]] Clock::duration stalled_for(Time now) const { return now - (is_idle() ? now : progress_); }
 
  private:
-  void run(const std::stop_token& stop, std::span<char> buffer);
+  // An abandoned thread keeps this.
+  struct Queues {
+    std::mutex mutex;
+    std::condition_variable_any has_work;
+    std::deque<std::pair<uint64_t, Work>> waiting;
+    std::vector<std::function<void()>> done;
+  };
 
-  const Signal& news_;
+  static void run(const std::stop_token& stop, Queues& queues, const Signal& news, std::span<char> buffer);
+
   size_t unfinished_ = 0;
   Time progress_;
   LazyArray<char> buffers_;
-  std::mutex mutex_;
-  std::condition_variable_any has_work_;
-  std::deque<std::pair<uint64_t, Work>> queue_;
-  std::vector<std::function<void()>> done_;
+  std::shared_ptr<Queues> queues_ = std::make_shared<Queues>();
   std::vector<std::jthread> threads_;
 };
 
 // One worker, whose results the reactor runs.
 class Background {
  public:
-  explicit Background(Reactor& reactor);
+  // kAbandon is for work that can hang, as on a name server. Such work must own all that it uses.
+  enum class AtEnd { kWait, kAbandon };
+
+  explicit Background(Reactor& reactor, AtEnd at_end = AtEnd::kWait);
   Background(const Background&) = delete;
   Background& operator=(const Background&) = delete;
-  ~Background() { reactor_.forget(news_.fd()); }
+  // A result may call this, if no other work was posted.
+  ~Background();
 
   // As Workers::Work, with no buffer.
   void post(std::function<std::function<void()>()> work);
@@ -60,6 +73,7 @@ class Background {
 
  private:
   Reactor& reactor_;
+  AtEnd at_end_;
   Signal news_;
   Workers worker_{1, news_, Workers::Buffers::kNone};
 };

@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <span>
 
+#include "sidecar/monitor/stats.h"
+
 namespace kvside {
 namespace {
 
@@ -13,73 +15,7 @@ using Report = nlohmann::json;
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 using prometheus::MetricType;
 
-// One field of a report. A name that ends in "_total" is a counter, and any other a gauge. A field that ends in "_ms"
-// becomes seconds. Fields that share a name differ in a label, and only the first has the help.
-struct Series {
-  std::string_view field, name;
-  const char* help = "";
-  const char *label = nullptr, *label_value = nullptr;
-};
-
 // clang-format off
-constexpr auto kStatsSeries = std::to_array<Series>({
-    {"uptime_ms", "uptime_seconds", "Time since the sidecar became ready."},
-    {"objects", "objects", "Objects in the arena."},
-    {"max_objects", "max_objects", "The number of objects at which it evicts."},
-    {"bytes_capacity", "capacity_bytes", "The size of the arena."},
-    {"bytes_used", "arena_bytes", "The arena's bytes by state. They add up to its size.", "state", "used"},
-    {"bytes_reserved", "arena_bytes", "", "state", "reserved"},
-    {"bytes_retiring", "arena_bytes", "", "state", "retiring"},
-    {"bytes_free", "arena_bytes", "", "state", "free"},
-    {"bytes_held", "held_bytes", "Bytes that cannot be evicted now."},
-    {"bytes_pinned", "pinned_bytes", "Bytes of pinned objects."},
-    {"holes", "holes", "The pieces that the free bytes are in."},
-    {"bytes_largest_hole", "largest_hole_bytes", "The largest of those pieces, to within a sixteenth."},
-    {"sessions", "sessions", "Attached clients."},
-    {"leases", "leases", "Read holds, of clients and of peers."},
-    {"reservations", "reservations", "Batches that are being written."},
-    {"caches", "caches", "Paged caches."},
-    {"tasks", "tasks", "Tasks that run."},
-    {"tickets", "tickets", "Tickets in all queues."},
-    {"requests", "requests_total", "Requests from this node."},
-    {"refusals", "refusals_total", "Requests from this node that got an error."},
-    {"keys_asked", "keys_asked_total", "Keys that locks asked for."},
-    {"keys_hit_in_memory", "keys_hit_total", "Keys that locks got, by where they were.", "source", "memory"},
-    {"keys_pulled", "keys_hit_total", "", "source", "peer"},
-    {"keys_from_disk", "keys_hit_total", "", "source", "disk"},
-    {"bytes_hit", "hit_bytes_total", "Bytes that locks found in the arena at once."},
-    {"objects_stored", "stored_objects_total", "Objects that clients committed."},
-    {"bytes_stored", "stored_bytes_total", "Bytes that clients committed."},
-    {"no_room", "no_room_total", "Reservations in which a key found no room."},
-    {"evictions", "evictions_total", "Objects evicted."},
-    {"bytes_evicted", "evicted_bytes_total", "Bytes evicted."},
-    {"expirations", "expirations_total", "Objects that outlasted their namespace's time to live."},
-    {"bytes_pulled", "pulled_bytes_total", "Bytes from all peers."},
-    {"bytes_served", "served_bytes_total", "Bytes to all peers."},
-    {"shortfalls", "shortfalls_total", "Locks that may have missed something that a peer has."},
-    {"corrupt_pulls", "corrupt_pulls_total", "Pulled objects and transfers that failed their checksum."},
-    {"corrupt_objects", "corrupt_objects_total", "Objects in the arena that failed their checksum, and were dropped."},
-    {"peers_asked", "peers_asked_total", "Lock requests that were sent to peers."},
-    {"directory_members", "directory_members", "The nodes last seen in the directory."},
-    {"directory_backlog", "directory_backlog", "About how many hints are still to be sent to the directory."},
-    {"directory_updates", "directory_updates_total", "Hints that were sent to the directory."},
-    {"directory_searches", "directory_searches_total", "Misses that asked the directory."},
-    {"directory_finds", "directory_finds_total", "Misses for which the directory named a peer."},
-    {"disk_objects", "disk_objects", "Objects on the disk."},
-    {"disk_bytes_capacity", "disk_capacity_bytes", "The most that the disk tier takes now, or 0 if there is none."},
-    {"disk_bytes_used", "disk_used_bytes", "The size of the disk tier's files."},
-    {"disk_backlog", "disk_backlog", "Objects that are still to be written."},
-    {"disk_bytes_read", "disk_read_bytes_total", "Bytes of objects read back."},
-    {"disk_bytes_written", "disk_written_bytes_total", "Bytes of objects written."},
-    {"disk_writes_dropped", "disk_writes_dropped_total", "Objects that were evicted unwritten."},
-    {"disk_damaged", "disk_damaged_total", "Records and objects on the disk that failed their check."},
-    {"disk_errors", "disk_errors_total", "Batches of reads or writes that failed."},
-    {"auth_refusals", "auth_refusals_total", "Callers that were refused for lack of the cluster key."},
-    {"peer_limit_refusals", "peer_limit_refusals_total", "Requests of peers that were refused or cut at their limit."},
-    {"damaged_records", "damaged_records", "Records that were dropped at start-up."},
-    {"log_lines_dropped", "log_lines_dropped_total", "Log lines that the rate limit held back."},
-});
-
 constexpr auto kNamespaceSeries = std::to_array<Series>({
     {"objects", "namespace_objects", "A namespace's objects."},
     {"bytes_used", "namespace_bytes", "A namespace's bytes."},
@@ -153,7 +89,7 @@ void add_stats(Families& families, Report stats) {
   }
   const auto count = [&](const char* field) { return stats.at(field).get<uint64_t>(); };
   stats["keys_hit_in_memory"] = count("keys_hit") - count("keys_pulled") - count("keys_from_disk");
-  families.add_row(kStatsSeries, stats, {});
+  families.add_row(stats_series(), stats, {});
 }
 
 // The rows with the most of `weight`, each with its name as `label`.
@@ -215,7 +151,7 @@ std::string make_metrics(const std::function<nlohmann::json(std::string_view top
 }
 
 bool has_metric(std::string_view field) {
-  return field == "keys_hit" || std::ranges::count(kStatsSeries, field, &Series::field) != 0;
+  return field == "keys_hit" || std::ranges::count(stats_series(), field, &Series::field) != 0;
 }
 
 }  // namespace kvside

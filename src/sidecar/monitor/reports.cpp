@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "sidecar/handoff/queue_reports.h"
+#include "sidecar/monitor/stats.h"
 
 namespace kvside {
 namespace {
@@ -13,93 +14,9 @@ using Json = nlohmann::ordered_json;
 // A report is made on the store's thread, and has to fit a message. These bound those that could grow large.
 constexpr size_t kLeasesShown = 2048, kCachesShown = 1024, kNamespaceTextShown = size_t{1} << 20U;
 
-// JSON readers round numbers this large.
-std::string hex_id(uint64_t id) { return fmt::format("{:016x}", id); }
 uint64_t age_ms(uint64_t since_unix_ms) { return std::max(unix_ms(), since_unix_ms) - since_unix_ms; }
 std::string name_of(const SessionRecord& label) {
   return printable({label.name.data(), strnlen(label.name.data(), label.name.size())});
-}
-
-Json stats(const NodeParts& node) {
-  const Objects::Totals& totals = node.store.objects.totals();
-  const PullCounters& pulls = node.fetches.counters;
-  const disk::Counters disk = node.fetches.disk != nullptr ? node.fetches.disk->counters() : disk::Counters();
-  const Cluster* cluster = node.cluster;
-  const ClusterIndex* directory = cluster != nullptr && cluster->directory ? &*cluster->directory : nullptr;
-  const IndexPublisher::State publisher =
-      directory != nullptr ? directory->state() : IndexPublisher::State{.trouble = ""};
-  const char* const directory_state = publisher.is_up ? "up" : "away";
-  return {
-      {"version", KVSIDE_VERSION},
-      {"pid", getpid()},
-      {"incarnation", hex_id(node.records.incarnation())},
-      {"arena_id", hex_id(node.records.arena_id())},
-      {"uptime_ms", (Clock::now() - node.started) / Millis(1)},
-      {"listen", node.peers != nullptr ? node.peers->address() : ""},
-      {"transport", node.peers != nullptr ? node.peers->engine.transport() : ""},
-      {"devices", node.peers != nullptr ? printable(node.peers->devices) : ""},
-      {"ucx_port", node.peers != nullptr ? node.peers->engine.port() : 0},
-      {"cluster_keys", node.peers != nullptr ? node.peers->fingerprints() : ""},
-      {"role", node.peers != nullptr ? node.peers->role.name : ""},
-      {"draining", node.peers != nullptr && node.peers->role.is_draining},
-      {"log_level", kLevelNames.at(static_cast<size_t>(log_level.load()))},
-      {"objects", totals.objects},
-      {"max_objects", node.records.max_objects()},
-      {"bytes_capacity", node.store.objects.capacity()},
-      {"bytes_used", totals.bytes_used},
-      {"bytes_reserved", totals.bytes_reserved},
-      {"bytes_retiring", totals.bytes_retiring},
-      {"bytes_free", node.store.objects.bytes_free()},
-      {"bytes_held", totals.bytes_held},
-      {"holes", node.store.objects.allocator().holes()},
-      {"bytes_largest_hole", node.store.objects.allocator().largest_hole()},
-      {"bytes_pinned", totals.bytes_pinned},
-      {"sessions", node.sessions.all().size()},
-      {"leases", node.store.holds.counts().leases},
-      {"reservations", node.store.holds.counts().reservations},
-      {"caches", node.store.holds.counts().caches},
-      {"tasks", node.jobs.size()},
-      {"tickets", node.manager.queues.ticket_count()},
-      {"requests", node.server.requests()},
-      {"refusals", node.server.refusals()},
-      {"keys_asked", node.counters.keys_asked},
-      {"keys_hit", node.counters.keys_hit + pulls.keys_hit},
-      {"keys_pulled", pulls.keys_pulled},
-      {"keys_from_disk", pulls.keys_from_disk},
-      {"bytes_hit", node.counters.bytes_hit},
-      {"objects_stored", totals.objects_stored},
-      {"bytes_stored", totals.bytes_stored},
-      {"no_room", node.counters.no_room},
-      {"evictions", totals.evictions},
-      {"bytes_evicted", totals.bytes_evicted},
-      {"expirations", totals.expirations},
-      {"bytes_pulled", pulls.bytes_pulled},
-      {"bytes_served", node.peers != nullptr ? node.peers->leases.bytes_served() : 0},
-      {"shortfalls", pulls.shortfalls},
-      {"corrupt_pulls", pulls.corrupt_pulls},
-      {"corrupt_objects", node.fetches.verifier.dropped()},
-      {"peers_asked", pulls.peers_asked},
-      {"directory_state", directory != nullptr ? directory_state : ""},
-      {"directory_trouble", publisher.trouble},
-      {"directory_members", publisher.members->size()},
-      {"directory_backlog", publisher.backlog},
-      {"directory_updates", publisher.updates},
-      {"directory_searches", directory != nullptr ? directory->searches() : 0},
-      {"directory_finds", directory != nullptr ? directory->finds() : 0},
-      {"auth_refusals", node.peers != nullptr && node.peers->auth ? node.peers->auth->refusals.count() : 0},
-      {"peer_limit_refusals", node.peers != nullptr ? node.peers->limits.refusals.count() : 0},
-      {"disk_objects", disk.objects},
-      {"disk_bytes_capacity", disk.bytes_capacity},
-      {"disk_bytes_used", disk.bytes_used},
-      {"disk_backlog", disk.backlog},
-      {"disk_bytes_read", disk.bytes_read},
-      {"disk_bytes_written", disk.bytes_written},
-      {"disk_writes_dropped", disk.writes_dropped},
-      {"disk_damaged", disk.damaged},
-      {"disk_errors", disk.errors},
-      {"damaged_records", node.records.damaged},
-      {"log_lines_dropped", log_lines_dropped.load()},
-  };
 }
 
 Json namespaces(const NodeParts& node) {
@@ -241,7 +158,7 @@ Json of_queues(const NodeParts& node) {
 
 std::string make_report(std::string_view topic, const NodeParts& node) {
   using Topic = std::pair<std::string_view, Json (*)(const NodeParts&)>;
-  static constexpr auto kTopics = std::to_array<Topic>({{"stats", stats},
+  static constexpr auto kTopics = std::to_array<Topic>({{"stats", stats_of},
                                                         {"namespaces", namespaces},
                                                         {"sessions", sessions},
                                                         {"leases", leases},

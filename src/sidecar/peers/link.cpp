@@ -1,7 +1,5 @@
 #include "sidecar/peers/link.h"
 
-#include <thread>
-
 #include "base/fault.h"
 #include "sidecar/loop/log.h"
 
@@ -22,16 +20,7 @@ constexpr unsigned kRepliesPerTurn = 32;
 
 }  // namespace
 
-struct Link::Resolution {
-  Signal signal;
-  std::atomic<bool> has_ended = false;
-  std::string host, error;
-};
-
-Link::~Link() {  // NOLINT(bugprone-exception-escape)
-  hang_up();
-  if (resolution_) shared_.reactor.forget(resolution_->signal.fd());
-}
+Link::~Link() { hang_up(); }  // NOLINT(bugprone-exception-escape)
 
 bool Link::wake(Time now) {
   if (state_ == State::kDown && now >= retry_at_) dial(State::kConnecting, now);
@@ -82,21 +71,21 @@ void Link::dial(State state, Time now) {
   state_ = state;
   deadline_ = now + (state == State::kSilent ? kProbeLife : shared_.timeout);
   shared_.listener.check_by(deadline_);
-  if (resolution_) return;
+  if (resolver_) return;
   dialed_ = now;
   try {
-    auto resolution = std::make_shared<Resolution>();
-    std::thread([resolution, host = address_.host] {
+    resolver_.emplace(shared_.reactor, Background::AtEnd::kAbandon).post([this, name = address_.host] {
+      std::string host, trouble;
       try {
-        resolution->host = ucx::SocketAddress(host, 0).host();
+        host = ucx::SocketAddress(name, 0).host();
       } catch (const Error& error) {
-        resolution->error = error.what();
+        trouble = error.what();
       }
-      resolution->has_ended = true;
-      resolution->signal.raise();
-    }).detach();
-    shared_.reactor.watch(resolution->signal.fd(), [this] { return resolution_->has_ended && connect(); });
-    resolution_ = std::move(resolution);
+      return [this, host, trouble] {
+        resolver_.reset();
+        host.empty() ? fail(trouble, Clock::now()) : connect(host);
+      };
+    });
   } catch (const std::exception& error) {
     log(Level::kWarning, "cannot connect to peer {}: {}", address_.text(), error.what());
     state_ = State::kDown;
@@ -104,19 +93,15 @@ void Link::dial(State state, Time now) {
   }
 }
 
-bool Link::connect() {
-  const std::shared_ptr<Resolution> found = std::exchange(resolution_, nullptr);
-  shared_.reactor.forget(found->signal.fd());
+void Link::connect(const std::string& host) {
   try {
-    if (found->host.empty()) throw Error(KVS_PEER_FAILED, "{}", found->error);
     dialer_ = std::make_unique<Dialer>(shared_.context, zmq::socket_type::dealer,
-                                       "tcp://" + Address{found->host, address_.port}.text(), Dialer::Redial::kNever,
+                                       "tcp://" + Address{host, address_.port}.text(), Dialer::Redial::kNever,
                                        [&](zmq::socket_t& socket) {
                                          if (shared_.key) shared_.key->show_on(socket);
                                        });
   } catch (const std::exception& error) {
-    fail(error.what(), Clock::now());
-    return false;
+    return fail(error.what(), Clock::now());
   }
   for (const int fd : dialer_->fds()) shared_.reactor.watch(fd, [this] { return receive(); });
   // The hello keeps the deadline that dial() set.
@@ -125,7 +110,6 @@ bool Link::connect() {
                                      .session = shared_.incarnation,
                                      .version = kProtocolVersion,
                                      .oldest_version = kOldestProtocolVersion}));
-  return false;
 }
 
 // Locks try a peer again only where that costs them nothing.

@@ -8,7 +8,7 @@
 #include "protocol/dialer.h"
 #include "protocol/messages.h"
 #include "sidecar/loop/config.h"
-#include "sidecar/loop/reactor.h"
+#include "sidecar/loop/workers.h"
 #include "ucx/messenger.h"
 
 namespace kvside {
@@ -84,7 +84,7 @@ class Link {
 
   // Acts on the deadline, if that has passed.
   void tick(Time now);
-  [[nodiscard]] Time deadline() const { return awaited_ != 0 || resolution_ ? deadline_ : Time::max(); }
+  [[nodiscard]] Time deadline() const { return awaited_ != 0 || resolver_ ? deadline_ : Time::max(); }
 
   // Somebody has a LinkRef to it.
   [[nodiscard]] bool is_in_use() const { return users_ != 0; }
@@ -105,13 +105,11 @@ class Link {
   Traffic pulled, served;
 
  private:
-  struct Resolution;
-
   friend void intrusive_ptr_add_ref(Link* link) { ++link->users_; }
   friend void intrusive_ptr_release(Link* link) { --link->users_; }
 
   void dial(State state, Time now);
-  bool connect();
+  void connect(const std::string& host);
   void fail(std::string_view cause, Time now);
   void fail_as_dialed(Time now);
   void hang_up();
@@ -121,7 +119,7 @@ class Link {
 
   Shared shared_;
   Address address_;
-  std::shared_ptr<Resolution> resolution_;  // Shared with the thread that works on it.
+  std::optional<Background> resolver_;  // Only while the name is being resolved.
   std::unique_ptr<Dialer> dialer_;
   State state_ = State::kDown;
   uint64_t incarnation_ = 0;

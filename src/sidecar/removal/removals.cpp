@@ -72,16 +72,11 @@ Removals::Removals(const Config& config, Reactor& reactor, const Records& record
       store_(store),
       tier_(tier),
       log_(std::move(log)),
-      background_(std::make_unique<Background>(reactor)) {
+      background_(reactor, Background::AtEnd::kAbandon) {
   if (!config.wipe || tier != nullptr) return;
   const auto wiped = change_absent_disk([](disk::SegmentFiles& folder) { folder.wipe(); });
   for (const Time patience = Clock::now() + kAbsentDiskPatience; wiped && !wiped->has_ended && Clock::now() < patience;)
     reactor.turn(patience);
-}
-
-// A thread that hangs on a disk cannot be joined. Its work refers to nothing of ours.
-Removals::~Removals() {
-  if (!background_->is_idle()) (void)background_.release();  // NOLINT(bugprone-unused-return-value)
 }
 
 void Removals::check_room() const {
@@ -146,9 +141,9 @@ Removals::Removal Removals::tell_absent_disk(std::string_view name, bool is_mode
 
 // If the disk is not mounted here, hangs, or another sidecar has it, the note in the records must do.
 std::shared_ptr<const disk::Removal> Removals::change_absent_disk(std::function<void(disk::SegmentFiles&)> change) {
-  if (log_.disk.empty() || background_->stalled_for(Clock::now()) > kAbsentDiskPatience) return nullptr;
+  if (log_.disk.empty() || background_.stalled_for(Clock::now()) > kAbsentDiskPatience) return nullptr;
   auto removal = std::make_shared<disk::Removal>();
-  background_->post([dir = log_.disk, change = std::move(change), removal] {
+  background_.post([dir = log_.disk, change = std::move(change), removal] {
     try {
       if (std::filesystem::exists(disk::SegmentFiles::path_in(dir))) {
         disk::SegmentFiles folder(dir, Millis::zero(), false, [] {});

@@ -32,9 +32,6 @@ class Removals {
   // `tier` is null without --disk.
   Removals(const Config& config, Reactor& reactor, const Records& records, Store& store, disk::Tier* tier,
            FlushLog log);
-  Removals(const Removals&) = delete;
-  Removals& operator=(const Removals&) = delete;
-  ~Removals();
 
   // Call before a removal that is to be awaited. Throws KVS_LIMIT.
   void check_room() const;
@@ -70,7 +67,7 @@ class Removals {
   disk::Tier* tier_;
   FlushLog log_;
   std::list<Waiter> waiters_;
-  std::unique_ptr<Background> background_;
+  Background background_;
 };
 
 }  // namespace kvside

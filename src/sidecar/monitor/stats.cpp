@@ -1,0 +1,142 @@
+#include "sidecar/monitor/stats.h"
+
+#include <nlohmann/json.hpp>
+
+#include "sidecar/monitor/node_parts.h"
+
+namespace kvside {
+namespace {
+
+struct StatsSample {
+  const NodeParts& node;
+  const Peers* peers = node.peers;
+  const Objects::Totals& totals = node.store.objects.totals();
+  const PullCounters& pulls = node.fetches.counters;
+  disk::Counters disk = node.fetches.disk != nullptr ? node.fetches.disk->counters() : disk::Counters();
+  const ClusterIndex* directory = peers != nullptr && node.cluster->directory ? &*node.cluster->directory : nullptr;
+  IndexPublisher::State index = directory != nullptr ? directory->state() : IndexPublisher::State{.trouble = ""};
+};
+
+struct Stat {
+  Series series;                                       // It has no name if the field has no metric.
+  nlohmann::ordered_json (*read)(const StatsSample&);  // Null if the report lacks the field.
+};
+
+// clang-format off
+#define READ(value) []([[maybe_unused]] const StatsSample& s) -> nlohmann::ordered_json { return (value); }
+const auto kStats = std::to_array<Stat>({
+    {{"version"}, READ(KVSIDE_VERSION)},
+    {{"pid"}, READ(getpid())},
+    {{"incarnation"}, READ(hex_id(s.node.records.incarnation()))},
+    {{"arena_id"}, READ(hex_id(s.node.records.arena_id()))},
+    {{"uptime_ms", "uptime_seconds", "Time since the sidecar became ready."},
+        READ((Clock::now() - s.node.started) / Millis(1))},
+    {{"listen"}, READ(s.peers != nullptr ? s.peers->address() : "")},
+    {{"transport"}, READ(s.peers != nullptr ? s.peers->engine.transport() : "")},
+    {{"devices"}, READ(s.peers != nullptr ? printable(s.peers->devices) : "")},
+    {{"ucx_port"}, READ(s.peers != nullptr ? s.peers->engine.port() : 0)},
+    {{"cluster_keys"}, READ(s.peers != nullptr ? s.peers->fingerprints() : "")},
+    {{"role"}, READ(s.peers != nullptr ? s.peers->role.name : "")},
+    {{"draining"}, READ(s.peers != nullptr && s.peers->role.is_draining)},
+    {{"log_level"}, READ(kLevelNames.at(static_cast<size_t>(log_level.load())))},
+    {{"objects", "objects", "Objects in the arena."}, READ(s.totals.objects)},
+    {{"max_objects", "max_objects", "The number of objects at which it evicts."}, READ(s.node.records.max_objects())},
+    {{"bytes_capacity", "capacity_bytes", "The size of the arena."}, READ(s.node.store.objects.capacity())},
+    {{"bytes_used", "arena_bytes", "The arena's bytes by state. They add up to its size.", "state", "used"},
+        READ(s.totals.bytes_used)},
+    {{"bytes_reserved", "arena_bytes", "", "state", "reserved"}, READ(s.totals.bytes_reserved)},
+    {{"bytes_retiring", "arena_bytes", "", "state", "retiring"}, READ(s.totals.bytes_retiring)},
+    {{"bytes_free", "arena_bytes", "", "state", "free"}, READ(s.node.store.objects.bytes_free())},
+    {{"bytes_held", "held_bytes", "Bytes that cannot be evicted now."}, READ(s.totals.bytes_held)},
+    {{"holes", "holes", "The pieces that the free bytes are in."}, READ(s.node.store.objects.allocator().holes())},
+    {{"bytes_largest_hole", "largest_hole_bytes", "The largest of those pieces, to within a sixteenth."},
+        READ(s.node.store.objects.allocator().largest_hole())},
+    {{"bytes_pinned", "pinned_bytes", "Bytes of pinned objects."}, READ(s.totals.bytes_pinned)},
+    {{"sessions", "sessions", "Attached clients."}, READ(s.node.sessions.all().size())},
+    {{"leases", "leases", "Read holds, of clients and of peers."}, READ(s.node.store.holds.counts().leases)},
+    {{"reservations", "reservations", "Batches that are being written."},
+        READ(s.node.store.holds.counts().reservations)},
+    {{"caches", "caches", "Paged caches."}, READ(s.node.store.holds.counts().caches)},
+    {{"tasks", "tasks", "Tasks that run."}, READ(s.node.jobs.size())},
+    {{"tickets", "tickets", "Tickets in all queues."}, READ(s.node.manager.queues.ticket_count())},
+    {{"requests", "requests_total", "Requests from this node."}, READ(s.node.server.requests())},
+    {{"refusals", "refusals_total", "Requests from this node that got an error."}, READ(s.node.server.refusals())},
+    {{"keys_asked", "keys_asked_total", "Keys that locks asked for."}, READ(s.node.counters.keys_asked)},
+    {{"keys_hit"}, READ(s.node.counters.keys_hit + s.pulls.keys_hit)},
+    {{"keys_hit_in_memory", "keys_hit_total", "Keys that locks got, by where they were.", "source", "memory"}, nullptr},
+    {{"keys_pulled", "keys_hit_total", "", "source", "peer"}, READ(s.pulls.keys_pulled)},
+    {{"keys_from_disk", "keys_hit_total", "", "source", "disk"}, READ(s.pulls.keys_from_disk)},
+    {{"bytes_hit", "hit_bytes_total", "Bytes that locks found in the arena at once."}, READ(s.node.counters.bytes_hit)},
+    {{"objects_stored", "stored_objects_total", "Objects that clients committed."}, READ(s.totals.objects_stored)},
+    {{"bytes_stored", "stored_bytes_total", "Bytes that clients committed."}, READ(s.totals.bytes_stored)},
+    {{"no_room", "no_room_total", "Reservations in which a key found no room."}, READ(s.node.counters.no_room)},
+    {{"evictions", "evictions_total", "Objects evicted."}, READ(s.totals.evictions)},
+    {{"bytes_evicted", "evicted_bytes_total", "Bytes evicted."}, READ(s.totals.bytes_evicted)},
+    {{"expirations", "expirations_total", "Objects that outlasted their namespace's time to live."},
+        READ(s.totals.expirations)},
+    {{"bytes_pulled", "pulled_bytes_total", "Bytes from all peers."}, READ(s.pulls.bytes_pulled)},
+    {{"bytes_served", "served_bytes_total", "Bytes to all peers."},
+        READ(s.peers != nullptr ? s.peers->leases.bytes_served() : 0)},
+    {{"shortfalls", "shortfalls_total", "Locks that may have missed something that a peer has."},
+        READ(s.pulls.shortfalls)},
+    {{"corrupt_pulls", "corrupt_pulls_total", "Pulled objects and transfers that failed their checksum."},
+        READ(s.pulls.corrupt_pulls)},
+    {{"corrupt_objects", "corrupt_objects_total", "Objects in the arena that failed their checksum, and were dropped."},
+        READ(s.node.fetches.verifier.dropped())},
+    {{"peers_asked", "peers_asked_total", "Lock requests that were sent to peers."}, READ(s.pulls.peers_asked)},
+    {{"directory_state"}, READ(s.directory != nullptr ? (s.index.is_up ? "up" : "away") : "")},
+    {{"directory_trouble"}, READ(s.index.trouble)},
+    {{"directory_members", "directory_members", "The nodes last seen in the directory."},
+        READ(s.index.members->size())},
+    {{"directory_backlog", "directory_backlog", "About how many hints are still to be sent to the directory."},
+        READ(s.index.backlog)},
+    {{"directory_updates", "directory_updates_total", "Hints that were sent to the directory."}, READ(s.index.updates)},
+    {{"directory_searches", "directory_searches_total", "Misses that asked the directory."},
+        READ(s.directory != nullptr ? s.directory->searches() : 0)},
+    {{"directory_finds", "directory_finds_total", "Misses for which the directory named a peer."},
+        READ(s.directory != nullptr ? s.directory->finds() : 0)},
+    {{"auth_refusals", "auth_refusals_total", "Callers that were refused for lack of the cluster key."},
+        READ(s.peers != nullptr && s.peers->auth ? s.peers->auth->refusals.count() : 0)},
+    {{"peer_limit_refusals", "peer_limit_refusals_total", "Requests of peers that were refused or cut at their limit."},
+        READ(s.peers != nullptr ? s.peers->limits.refusals.count() : 0)},
+    {{"disk_objects", "disk_objects", "Objects on the disk."}, READ(s.disk.objects)},
+    {{"disk_bytes_capacity", "disk_capacity_bytes", "The most that the disk tier takes now, or 0 if there is none."},
+        READ(s.disk.bytes_capacity)},
+    {{"disk_bytes_used", "disk_used_bytes", "The size of the disk tier's files."}, READ(s.disk.bytes_used)},
+    {{"disk_backlog", "disk_backlog", "Objects that are still to be written."}, READ(s.disk.backlog)},
+    {{"disk_bytes_read", "disk_read_bytes_total", "Bytes of objects read back."}, READ(s.disk.bytes_read)},
+    {{"disk_bytes_written", "disk_written_bytes_total", "Bytes of objects written."}, READ(s.disk.bytes_written)},
+    {{"disk_writes_dropped", "disk_writes_dropped_total", "Objects that were evicted unwritten."},
+        READ(s.disk.writes_dropped)},
+    {{"disk_damaged", "disk_damaged_total", "Records and objects on the disk that failed their check."},
+        READ(s.disk.damaged)},
+    {{"disk_errors", "disk_errors_total", "Batches of reads or writes that failed."}, READ(s.disk.errors)},
+    {{"damaged_records", "damaged_records", "Records that were dropped at start-up."}, READ(s.node.records.damaged)},
+    {{"log_lines_dropped", "log_lines_dropped_total", "Log lines that the rate limit held back."},
+        READ(log_lines_dropped.load())},
+});
+#undef READ
+// clang-format on
+
+}  // namespace
+
+nlohmann::ordered_json stats_of(const NodeParts& node) {
+  const StatsSample sample{node};
+  nlohmann::ordered_json report;
+  for (const auto& [series, read] : kStats) {
+    if (read != nullptr) report[std::string(series.field)] = read(sample);
+  }
+  return report;
+}
+
+std::vector<Series> stats_series() {
+  std::vector<Series> all;
+  for (const Stat& stat : kStats) {
+    if (!stat.series.name.empty()) all.push_back(stat.series);
+  }
+  return all;
+}
+
+std::string hex_id(uint64_t id) { return fmt::format("{:016x}", id); }
+
+}  // namespace kvside
