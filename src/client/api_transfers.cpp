@@ -104,7 +104,7 @@ kvs_status kvs_ready(kvs_client* client, kvs_id task, size_t layers) {
   return guarded([&] {
     usable(client).tasks.check(task);
     Request request{.verb = "ready", .target = task, .layers = layers};
-    // The task itself says that a restart has ended it.
+    // If a restart has ended the task, the task's own result reports that.
     if (const Answer answer = client->session.ask(request); answer.reply.status != KVS_NOT_FOUND) answer.check();
   });
 }

@@ -25,17 +25,17 @@ class Tasks {
 
     kvs_status status = KVS_RUNNING;
     std::string cause;
-    std::vector<kvs_status> statuses;  // Never moves once it has items, since results point into it.
+    std::vector<kvs_status> statuses;  // This never moves once it has items, since results point into it.
   };
 
   explicit Tasks(News& news) : news_(news) {}
 
-  // Takes the reply to the request that started it. `destination` is the id of what it writes, or 0.
+  // Takes the reply to the request that started the task. `destination` is the id of what the task writes, or 0.
   void add(uint64_t id, uint64_t destination, const Reply& reply);
-  // For a request that timed out, and may yet start the task. It is stopped, and ends with this cause.
+  // A request has timed out, and may yet start the task. The task will be stopped, and ends with this cause.
   void add_unanswered(uint64_t id, uint64_t destination, std::string_view cause);
-  // These two return whether the task has now ended and has no owner. The first takes the reply to a `progress` that
-  // asked for all that follows the final items.
+  // advance() and lose() return whether the task has now ended and has no owner. advance() takes the reply to a
+  // `progress` request that asked for every item after the final ones.
   [[nodiscard]] bool advance(uint64_t id, const Reply& reply);
   [[nodiscard]] bool lose(uint64_t id);
   [[nodiscard]] std::vector<Running> running() const;
@@ -48,7 +48,7 @@ class Tasks {
   void check(uint64_t id);
   // Returns whether it runs.
   bool stop(uint64_t id);
-  // Waits for the end, and removes the task. If it still runs, it stays, or with `disown` goes when it ends.
+  // Waits for the end, and removes the task. A task that still runs stays; with `disown`, it is removed when it ends.
   Outcome take(uint64_t id, Millis wait, bool disown);
 
  private:

@@ -5,7 +5,7 @@
 namespace kvside {
 namespace {
 
-// A release waits between one and two of these for a call to carry it.
+// A release waits between one and two ticks for a call that can carry it.
 constexpr Millis kTick{2};
 constexpr Millis kPauseAfterError{20};
 // How soon the tasks of a sidecar that has died end.
@@ -151,7 +151,7 @@ Time Watcher::deliver_releases(Time now) {
   releases_ = std::move(waiting);
   release_request_ = is_overdue ? send({.verb = "ping", .release = releases_}) : 0;
 
-  // It keeps ticking while releases keep coming, so that a busy client never pays for waking it.
+  // The thread keeps ticking while releases keep coming, so a busy client never pays for waking the thread.
   is_ticking_ = false;
   if (!has_new_releases_.exchange(false) && releases_.empty()) return Time::max();
   is_ticking_ = true;

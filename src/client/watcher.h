@@ -8,8 +8,8 @@
 
 namespace kvside {
 
-// The thread that does what no call waits for: it follows running tasks, and delivers releases that no call has
-// carried. It starts when it is first needed, and sleeps while there is nothing to do.
+// The client's background thread. It follows running tasks, and delivers the releases that no call has carried. The
+// thread starts when it is first needed, and sleeps while there is nothing to do.
 class Watcher {
  public:
   Watcher(Session& session, Leases& leases, Tasks& tasks) : session_(session), leases_(leases), tasks_(tasks) {}
@@ -40,17 +40,17 @@ class Watcher {
   std::once_flag started_;
   std::optional<Signal> signal_;
   std::atomic<bool> is_stopping_ = false;
-  std::atomic<bool> is_ticking_ = false;  // It will look for releases with no need to be woken.
+  std::atomic<bool> is_ticking_ = false;  // The thread will look for releases without being woken.
   std::atomic<bool> has_new_releases_ = false;
   std::thread thread_;
 
-  // The rest belongs to the thread. What has been asked counts only on the connection that carried it.
+  // Only the thread uses the members below. A request counts as sent only on the connection that carried it.
   std::unique_ptr<Dialer> dialer_;
   uint64_t connection_ = 0;
   std::map<uint64_t, uint64_t> target_of_request_;
   std::set<uint64_t> followed_, stopped_;
   uint64_t release_request_ = 0;
-  std::vector<uint64_t> releases_;  // Those in that request, or else those seen at the last tick.
+  std::vector<uint64_t> releases_;  // The releases in that request, or else the ones seen at the last tick.
   Time next_tick_;
 };
 

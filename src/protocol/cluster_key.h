@@ -1,9 +1,9 @@
-// What the nodes of a cluster share, and how it goes into ZeroMQ's CURVE.
+// The key that the nodes of a cluster share, and how it is used with ZeroMQ's CURVE.
 //
-// A listener has one CURVE key pair for life, and to replace it drops every connection. So that pair is the same
-// everywhere and proves nothing, and both directions rest on the cluster key instead: a caller shows its pair in the
-// handshake, and the listener then shows `proof`. Nobody in between can fetch that, since only a caller with the pair
-// is told it, and CURVE's vouch holds for one connection alone.
+// A listener cannot replace its CURVE key pair without dropping every connection. So every listener has the same pair,
+// which proves nothing, and both directions rest on the cluster key: a caller shows the key's pair in the handshake,
+// and the listener then shows `proof`. A man in the middle cannot get the proof, because the listener tells it only to
+// a caller that has the pair, and CURVE's vouch holds for one connection only.
 #pragma once
 
 #include <memory>
@@ -21,7 +21,7 @@ struct ClusterKey {
   // Call before the socket connects.
   void show_on(zmq::socket_t& socket) const;
   [[nodiscard]] bool is_proved_by(std::string_view shown) const;
-  // These two are no secrets.
+  // The id and the fingerprint are not secret.
   [[nodiscard]] uint32_t id() const;
   [[nodiscard]] std::string fingerprint() const;
 

@@ -1,4 +1,5 @@
-// An operator's order to flush a namespace. Any peer can pass one on, but only who has the operator's key can make one.
+// An operator's signed order to flush a namespace. Any peer can pass an order on, but making one takes the operator's
+// key.
 #pragma once
 
 #include <sodium.h>

@@ -62,7 +62,8 @@ Configuration for_rdma(const std::string& devices) {
   // Both ends of a read are registered already, so a bounce buffer only pays for the very smallest.
   Configuration config = configuration(
       {{"TLS", "rc"}, {"SOCKADDR_TLS_PRIORITY", "tcp"}, {"NET_DEVICES", devices}, {"ZCOPY_THRESH", "256"}});
-  // With keepalives, UCX 1.13 aborts the process when a handshake fails. Only they tell an owner that a reader is gone.
+  // With keepalives on, UCX 1.13 aborts the process when a handshake fails. Later versions keep them, since only a
+  // keepalive tells an owner that a reader is gone.
   if (std::string_view(ucp_get_version_string()).starts_with("1.13.")) {
     check(ucp_config_modify(config.get(), "KEEPALIVE_INTERVAL", "inf"), "take a setting");
   }

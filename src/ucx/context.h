@@ -10,7 +10,7 @@
 
 namespace kvside::ucx {
 
-// With a fixed port, UCX listens there and on one of those that follow: this many in all.
+// With a fixed port, UCX listens on that port and on one of those that follow. The whole range has this many ports.
 constexpr uint16_t kFixedPorts = 16;
 
 // Throws unless the status is UCS_OK.
@@ -19,9 +19,9 @@ void check(ucs_status_t status, std::string_view what);
 // UCX with its settings for one kind of network, and the arena registered there.
 class Context {
  public:
-  // TCP carries messages only: UCX would do a one-sided operation there with whatever address the other side sends.
-  // It is IPv4 or IPv6, never both: UCX 1.13 corrupts its heap when a connection and a device differ in that.
-  // RDMA carries one-sided reads only.
+  // TCP carries messages only. Over TCP, UCX would do a one-sided operation with whatever address the other side sends,
+  // so a peer could read or write any memory of the process. A TCP context is IPv4 or IPv6, never both: UCX 1.13
+  // corrupts its heap when a connection and a device differ in the family. RDMA carries one-sided reads only.
   enum class Network { kIpv4, kIpv6, kRdma };
 
   // For TCP it sets variables of the environment, so no other thread may be reading that.

@@ -31,7 +31,8 @@ void check_locked_memory(uint64_t arena_bytes, size_t cards) {
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_MEMLOCK, &limit);
   if (limit.rlim_cur >= need) return;
-  // Some processes are above the limit. To lock addresses that have no memory behind them asks just that.
+  // Some processes are exempt from the limit. Locking addresses that have no memory behind them tests for that
+  // exemption.
   void* const trial = mmap(nullptr, need, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_LOCKED, -1, 0);
   if (trial != MAP_FAILED) return (void)munmap(trial, need);
   throw Error(KVS_SYSTEM, "RDMA needs {} of locked memory, and the limit is {}; {}", format_size(need),

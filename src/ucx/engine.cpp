@@ -8,8 +8,8 @@
 namespace kvside::ucx {
 namespace {
 
-// In the middle of a stream the thread naps, and does not have every packet wake it. That spares the sending CPU an
-// interrupt for each, and takes the packets in larger batches.
+// In the middle of a stream the thread naps, and is not woken by every packet. That spares the sending CPU an interrupt
+// for each packet, and takes the packets in larger batches.
 constexpr std::chrono::microseconds kNap{10}, kStreamGap{300};
 
 }  // namespace
@@ -121,7 +121,8 @@ void Engine::run() {
     for (const auto& command : commands) command();
     bool active = !commands.empty();
     commands.clear();
-    // Whoever reused memory before it was seen to have left had posted stop_serving() first, and that has now run.
+    // Queued commands run before confirm(). The store posts stop_serving() before it reuses a range, so a stale send is
+    // never confirmed.
     serves_.confirm();
     for (Messenger* worker : workers_) active |= worker->progress();
     active |= serves_.pump();

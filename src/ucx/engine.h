@@ -45,7 +45,7 @@ class Engine {
   // Readers that have shown another lose their channels.
   void admit(Secrets secrets);
 
-  // Has the RDMA handshake now, so that the first read need not wait for it.
+  // Does the RDMA handshake now, so that the first read need not wait for the handshake.
   void connect(uint64_t remote, const Door& door);
   // The ranges belong to the engine until it reports the transfer's end, also after cancel().
   void read(uint64_t transfer, uint64_t remote, const Door& door, std::string read_request, std::vector<Range> into,
@@ -53,7 +53,7 @@ class Engine {
   void cancel(uint64_t transfer);
   void disconnect(uint64_t remote);
 
-  // Those with one tag on one channel go one after the other, in order.
+  // Asks with the same tag on the same channel are served one after the other, in order.
   void serve(Asked ask, uint64_t tag, std::vector<Range> from);
   void refuse(const Asked& ask);
   // The tag's ranges may be reused at once: no reader is told that what it got from them after this call is good.

@@ -35,7 +35,7 @@ bool Gets::retire(uint64_t id, Lane& lane, const std::function<void(const Landin
     const ucs_status_t status = flight.operation.status();
     if (status == UCS_INPROGRESS) break;
     if (status != UCS_OK) {
-      // That a read failed does not say that the card has let go of it. The end of a forced close does.
+      // The card may still write after a read has failed. Only the end of a forced close shows that it has stopped.
       worker_.close(id);
       if (worker_.is_closing(id)) break;
     }

@@ -30,7 +30,7 @@ class Landing {
   void end(Landed::State state);
 
   Landed news;                // What has not been reported yet.
-  size_t gets_in_flight = 0;  // While there is one, a card may write to the ranges.
+  size_t gets_in_flight = 0;  // While a read is in flight, a card may write to the ranges.
 
  private:
   struct Cursor {
@@ -47,7 +47,7 @@ class Landing {
   bool has_checksums_;
   uint64_t position_ = 0, planned_ = 0;
   Cursor next_, next_planned_;
-  uint32_t checksum_ = 0;  // Of the range so far, or without has_checksums_ of the stream.
+  uint32_t checksum_ = 0;  // Covers the current range so far, or without has_checksums_ the stream.
 };
 
 }  // namespace kvside::ucx

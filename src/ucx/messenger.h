@@ -50,7 +50,7 @@ class Messenger {
   [[nodiscard]] virtual bool is_open(uint64_t channel) const = 0;
   [[nodiscard]] virtual unsigned sends_in_flight(uint64_t channel) const = 0;
 
-  // It keeps `guard` for as long as it may read `data`.
+  // The messenger keeps `guard` for as long as it may read `data`.
   template <class Header>
   void send(uint64_t channel, unsigned message, const Header& header, const Pieces& data, const Guard& guard) {
     post(channel, message, {reinterpret_cast<const char*>(&header), sizeof header}, data, guard);

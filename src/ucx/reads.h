@@ -26,7 +26,7 @@ class Reads {
   struct Read {
     std::shared_ptr<Landing> landing;
     uint64_t remote = 0, channel = 0;
-    bool is_waiting = false;  // For a first byte that may take any time.
+    bool is_waiting = false;  // The read waits for a first byte, which may take any time.
   };
 
   void take_places(const PlacesHeader& header, std::string_view places, uint64_t channel);

@@ -11,13 +11,13 @@ struct Route {
 
   std::string host;
   uint64_t channel = 0, lane = 0;
-  Path path = Path::kUnknown;  // For new asks. They are held while it is unknown.
+  Path path = Path::kUnknown;  // The path of new asks. Asks are held back while it is unknown.
   std::vector<std::pair<AskHeader, std::string>> held;
-  std::optional<Key> key;          // Until the lane is made from it.
+  std::optional<Key> key;          // Kept until the lane is made from the key.
   std::optional<Operation> probe;  // A lane counts only after it has read something.
   Time opened;
 
-  size_t reads = 0;  // Those that are owed bytes now.
+  size_t reads = 0;  // The reads that are owed bytes now.
   Time heard;
 };
 

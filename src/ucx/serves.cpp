@@ -15,7 +15,8 @@ constexpr unsigned kSendsInFlight = 2;
 // A streamed transfer has one for each layer.
 constexpr size_t kServesPerChannelMax = 16384;
 constexpr size_t kPlacesPerMessage = 4096;
-// The owner reads what it confirms. So that the reader's card can start, a message names no more than this of it.
+// The owner must checksum what it confirms. One message names at most this many bytes, so that the reader's card can
+// start meanwhile.
 constexpr uint64_t kConfirmedBytesPerMessage = uint64_t{2} << 20U;
 // If kPiecesMax ranges have less than this, copying them together costs less than a message of their own.
 constexpr uint64_t kPackBelowBytes = 192U << 10U;

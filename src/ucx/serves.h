@@ -14,7 +14,7 @@ class Serves {
   Serves(Messenger& messenger, std::span<const char> arena, Key key, bool demands_rdma,
          std::vector<std::string>& warnings);
 
-  // From now on it answers only messages that show one of these. With none, it serves all.
+  // From now on, only messages that show one of these secrets are answered. With no secret, all are.
   void admit(std::vector<std::string> secrets);
   void start(const Asked& ask, uint64_t tag, std::vector<Range> ranges);
   void refuse(uint64_t channel, uint64_t transfer);
@@ -25,7 +25,7 @@ class Serves {
   // Confirms what pump() noted, unless it has been stopped since.
   void confirm();
 
-  // These two are for the engine to pass on.
+  // The engine passes `asked` and `strangers` on.
   std::vector<Asked> asked;
   size_t strangers = 0;
 
@@ -33,11 +33,11 @@ class Serves {
   struct Serve {
     uint64_t tag, transfer, size;
     bool wants_confirmation, is_one_sided;
-    std::vector<Range> ranges;  // What is left of them, from `next` on.
+    std::vector<Range> ranges;  // The ranges from `next` on are still to be sent.
     size_t next = 0;
     uint64_t position = 0;
-    uint32_t checksum = 0;  // Of the stream up to the position, if it wants a confirmation.
-    std::shared_ptr<size_t> sends = std::make_shared<size_t>();  // Those that still read its ranges.
+    uint32_t checksum = 0;  // Covers the stream up to the position, if the reader wants a confirmation.
+    std::shared_ptr<size_t> sends = std::make_shared<size_t>();  // The sends that still read the ranges.
 
     // The next bytes of the stream, as far as they lie in one piece.
     Range take(uint64_t most);
@@ -70,7 +70,7 @@ class Serves {
   bool demands_rdma_;
   std::vector<std::string>& warnings_;
   std::vector<std::string> secrets_;
-  std::map<uint64_t, std::string> admitted_;  // By channel, with what it showed first.
+  std::map<uint64_t, std::string> admitted_;  // By channel, the secret that the channel showed first.
   std::set<uint64_t> turned_away_;            // Until they are closed.
   uint64_t last_warned_ = 0;
   std::map<uint64_t, Channel> channels_;

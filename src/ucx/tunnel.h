@@ -1,7 +1,7 @@
-// Carries transfers over ZeroMQ with CURVE, in place of UCX, and through the port that peers' requests come to.
+// Carries transfers over ZeroMQ with CURVE, in place of UCX, through the port that peers' requests come to.
 //
-// So it has that port's socket, and passes the requests on to whoever answers them. A reader makes a connection of its
-// own for transfers, and no request waits in a queue behind payload.
+// So the tunnel owns that port's socket, and passes the requests on to the server for peers. A reader makes a separate
+// connection for transfers, so no request waits in a queue behind payload.
 #pragma once
 
 #include <atomic>
@@ -31,7 +31,7 @@ class Tunnel final : public Messenger {
   [[nodiscard]] int fd() const override { return epoll_.get(); }
 
  private:
-  // It has a dialer if we connected, and otherwise a caller.
+  // A channel has a dialer if this side connected, and otherwise a caller.
   struct Channel {
     std::unique_ptr<Dialer> dialer;
     std::shared_ptr<const ClusterKey> unproved;  // Until the listener has shown that it has this key.
@@ -43,7 +43,7 @@ class Tunnel final : public Messenger {
   void post(uint64_t channel, unsigned message, std::string_view header, const Pieces& data,
             const Guard& guard) override;
   void watch(int fd, uint64_t channel);
-  // Each of these two takes one message, and returns whether there may be more.
+  // serve_listener() and serve_dialer() each take one message, and return whether there may be more.
   bool serve_listener();
   bool serve_dialer(uint64_t id, Channel& channel);
   uint64_t channel_of(const std::string& caller, std::string_view proof);
@@ -57,7 +57,7 @@ class Tunnel final : public Messenger {
   std::map<uint64_t, Channel> channels_;
   std::map<std::string, uint64_t> callers_;
   uint64_t last_channel_ = 0;
-  // Any call on a socket can use up the news on its descriptor, so it is looked at until it has nothing.
+  // Any call on a socket can use up the event on its descriptor, so a socket stays listed until it has nothing left.
   std::set<uint64_t> ready_;
   std::vector<uint64_t> failed_;
 };

@@ -1,11 +1,11 @@
 // The active messages of a transfer, which never go over RDMA, and what the transfer engine tells its user.
 //
-// The reader sends an ask, with a read request that only the engine's user understands. The bytes of all the ranges
-// that the owner finds for it are one stream. The owner sends that in fragments, or, to a reader that has its key, says
-// in which places of its arena the stream lies, and the reader gets those by RDMA.
+// The reader sends an ask, with a read request that only the engine's user understands. The owner turns that request
+// into ranges, whose bytes form one stream. The owner sends the stream in fragments. But if the reader has the owner's
+// RDMA key, the owner sends the places in its arena where the stream lies, and the reader gets those by RDMA.
 //
-// UCX delivers in any order what a reader sends while it is still connecting. So a message of a reader may rely on an
-// earlier one only if that has been answered, and each ask shows the secret for itself.
+// What a reader sends while it is still connecting can arrive in any order. So a reader's message may rely on an
+// earlier message only if that one has been answered, and every ask shows the secret.
 #pragma once
 
 #include <cstdint>
@@ -106,11 +106,11 @@ struct Asked {
 
 // More of a read has come.
 struct Landed {
-  // After any but kRunning, nothing more is written for this transfer.
+  // After any state but kRunning, nothing more is written for this transfer.
   enum class State { kRunning, kDone, kRefused, kBroken, kCorrupt };
 
   uint64_t transfer = 0;
-  std::vector<uint32_t> checksums;  // Of the next ranges, which are now whole.
+  std::vector<uint32_t> checksums;  // The checksums of the next ranges, which are now whole.
   State state = State::kRunning;
 };
 

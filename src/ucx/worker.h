@@ -54,7 +54,7 @@ class Worker final : public Messenger {
   [[nodiscard]] unsigned sends_in_flight(uint64_t channel) const override { return channels_.at(channel).sends; }
 
   [[nodiscard]] Key key() const;
-  // These need an open channel that was made from a key. Offsets are in the two arenas.
+  // get() and probe() need an open channel that was made from a key. The offsets are in the two arenas.
   Operation get(uint64_t channel, uint64_t from, uint64_t to, uint64_t size);
   // Reads one byte and drops it.
   Operation probe(uint64_t channel);

@@ -93,7 +93,7 @@ void Cluster::survey(const Request& request, const Caller& caller) {
                     .topic = request.topic,
                     .order = request.order};
   const Time now = Clock::now(), deadline = deadline_for(request, now);
-  // It is sent once this node and the others have answered, in either order.
+  // The report is sent once both this node and the others have answered, in either order.
   struct Report {
     std::vector<Survey::Row> rows;
     int parts_left = 2;

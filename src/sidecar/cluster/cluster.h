@@ -1,4 +1,4 @@
-// What a node does as one of many: it finds the others, answers for all of them, and takes its leave.
+// A node's part in a cluster: it discovers the other nodes, surveys them, and drains before it leaves.
 #pragma once
 
 #include "sidecar/cluster/cluster_index.h"
@@ -11,7 +11,7 @@ class Cluster {
  public:
   Cluster(const Config& config, const Peers::Place& place, Peers& peers, Reactor& reactor, Store& store, Jobs& jobs);
 
-  // These three are clients' verbs, and may answer later.
+  // survey(), drain() and resume() are clients' verbs. The first two answer later.
   void survey(const Request& request, const Caller& caller);
   void drain(const Request& request, const Caller& caller);
   void resume(const Caller& caller);

@@ -73,7 +73,7 @@ bool ClusterIndex::take_state() {
   timer_.run_by(Time::min());
   if (state_.members == before.members && state_.is_up == before.is_up) return false;
 
-  // Those that have given the most.
+  // Prefers the members that this node has pulled the most bytes from.
   std::vector<std::pair<uint64_t, const Address*>> ranked;
   for (const auto& [number, member] : members()) {
     const auto link = links_.find(member.address);
@@ -86,7 +86,7 @@ bool ClusterIndex::take_state() {
   return false;
 }
 
-// It goes no faster than the directory takes it, so a large cache needs no large backlog.
+// A refill goes no faster than the directory takes the hints, so a large cache needs no large backlog.
 void ClusterIndex::refill() {
   next_place_ = store_.walk(next_place_, std::min(kPlacesInATurn, refill_credit_), [this](const Sighting& object) {
     changes_.emplace_back(hint_of(object.space.name(), object.key), true);
@@ -138,7 +138,8 @@ void ClusterIndex::add_link(std::vector<LinkRef>& chosen, const Address& address
   }
 }
 
-// From the last object back, since tails are evicted first: who has an object of a chain most likely has those before.
+// Goes from the last object back. Tails are evicted first, so a node that has one object of a chain most likely has the
+// earlier ones.
 Leads ClusterIndex::choose(const IndexLookup::Search& search, bool is_chain, Time now) {
   Leads leads;
   std::vector<Address> spares;

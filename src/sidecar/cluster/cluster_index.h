@@ -21,9 +21,9 @@ class ClusterIndex final : public PeerDirectory, Observer {
   // The answer comes at once if the directory is away or slow.
   void find_peers(uint64_t search, std::span<const Object> objects, bool is_chain, Time now) override;
 
-  // As of the last beat, or the last that was answered.
+  // The members as of the last heartbeat that was answered.
   [[nodiscard]] const Members& members() const { return *state_.members; }
-  // Its backlog is not zero while a refill runs.
+  // The state's backlog is not zero while a refill runs.
   [[nodiscard]] IndexPublisher::State state() const;
   [[nodiscard]] bool is_refilling() const { return next_place_ != 0; }
   [[nodiscard]] uint64_t searches() const { return searches_; }
@@ -62,12 +62,12 @@ class ClusterIndex final : public PeerDirectory, Observer {
 
   IndexPublisher::State state_{.is_up = true, .is_answering = true};
   IndexPublisher::Changes changes_;
-  uint64_t next_place_ = 0;  // Of the refill that runs, for Store::walk().
+  uint64_t next_place_ = 0;  // Where the running refill goes on, for Store::walk().
   size_t refill_credit_ = 0;
   Time next_refill_ = Time::max();
 
   std::deque<Awaited> awaited_;
-  size_t overdue_ = 0;          // Searches that came before those, and whose fetches have gone on without them.
+  size_t overdue_ = 0;          // Searches from before `awaited_`, whose fetches have gone on without an answer.
   std::vector<Address> known_;  // Whom to ask with no directory.
   Timer timer_{reactor_.timers, [this](Time now) { tick(now); }};
   uint64_t searches_ = 0, finds_ = 0;

@@ -14,7 +14,8 @@ class DnsDiscovery {
  private:
   struct Name {
     Address given;
-    std::set<std::string> hosts;  // Empty until it has stood for more than one. Until then it is a link of its own.
+    // Empty until the name has had several addresses. Until then, one link dials the name itself.
+    std::set<std::string> hosts;
   };
 
   void look_up();

@@ -54,8 +54,8 @@ void Drain::keep_hottest(size_t count) {
   candidates_.resize(count);
 }
 
-// An object is worthless without those before it, so they count against the limit with it. A chain that does not fit
-// gives its beginning.
+// An object is worthless without its ancestors, so they count against the limit too. Of a chain that does not fit, the
+// beginning is picked.
 void Drain::pick_tips() {
   keep_hottest(kCandidatesMax);
   std::ranges::sort(candidates_, std::greater(), &Candidate::heat);

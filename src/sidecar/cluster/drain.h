@@ -28,7 +28,7 @@ class Drain final : public Task {
 
  private:
   struct Candidate {
-    std::pair<bool, uint64_t> heat;  // Whether it was asked for again, and when it was last used.
+    std::pair<bool, uint64_t> heat;  // Whether the object was ever hit, and its last use.
     Slot slot = kNoSlot;
     uint32_t serial = 0;
   };
@@ -43,7 +43,7 @@ class Drain final : public Task {
   void keep_hottest(size_t count);
   void pick_tips();
   [[nodiscard]] bool is_there(Slot slot, uint32_t serial) const;
-  // From its root on, or from after the last that is left out.
+  // The chain that ends at `tip`. It starts at the root, or after the last object that is left out.
   [[nodiscard]] std::vector<Slot> chain_to(Slot tip, const std::vector<bool>& is_left_out) const;
   void push(const Candidate& tip, Time now);
   void land(const Flight& flight);

@@ -20,7 +20,7 @@ class IndexLookup {
   struct Search {
     std::vector<Hint> hints;
     std::vector<Holders> holders;  // For each hint. Only other members count.
-    bool has_failed = false;       // For some hint.
+    bool has_failed = false;       // The directory gave no answer for some hint.
   };
 
   // `timeout` is how long one shard may take. The search then goes on with what the others have said. The reactor calls

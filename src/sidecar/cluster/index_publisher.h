@@ -13,7 +13,7 @@ class IndexPublisher {
   // A hint that nobody repeats lasts this long, so those of a node that has gone for good do not stay.
   static constexpr std::chrono::seconds kHintLife = std::chrono::hours(3);
 
-  using Changes = std::vector<std::pair<Hint, bool>>;  // With whether it is stored.
+  using Changes = std::vector<std::pair<Hint, bool>>;  // Each hint, and whether its object is stored.
   struct State {
     bool is_up = false;         // Every shard takes this node's updates.
     bool is_answering = false;  // Some shard answers, so a search may succeed.
@@ -25,7 +25,7 @@ class IndexPublisher {
     size_t backlog = 0;
   };
 
-  // It beats once in each `timeout`.
+  // The publisher sends one heartbeat in each `timeout`.
   IndexPublisher(const ValkeyServer& server, Member self, Millis timeout);
   // Leaves the directory, if that answers.
   ~IndexPublisher();

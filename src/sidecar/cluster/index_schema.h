@@ -16,7 +16,8 @@ inline std::string hint_key(Hint hint) {
   return Valkey::key(part_of(hint), fmt::format("{:014x}", hint / Valkey::kParts));
 }
 
-// A number, since the server packs a set of those. It outlasts a restart, as the node's objects do.
+// A node's id is a number, because the server stores a set of numbers compactly. The id survives a restart, as the
+// node's objects do.
 inline std::string node_number(const Address& address) { return std::to_string(hash_bytes(address.text(), 0) >> 1U); }
 
 constexpr size_t kMembersPart = 0;

@@ -7,7 +7,7 @@
 namespace kvside {
 namespace {
 
-// They encrypt the payload, each connection on one of them.
+// ZeroMQ's I/O threads encrypt the payload. Each connection uses one thread.
 constexpr unsigned kTunnelThreadsMax = 4;
 
 ClusterKeys read_key_file(const std::string& path) {

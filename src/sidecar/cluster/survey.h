@@ -13,7 +13,7 @@ class Survey final : public Task {
     std::string text;  // The node's JSON, or why there is none.
     LinkRef link;
   };
-  // It has no row for an address that turned out to be this node's.
+  // There is no row for an address that turned out to be this node's own.
   using Done = std::function<void(std::vector<Row>)>;
 
   // `ask` is the encoded request, but for its id.

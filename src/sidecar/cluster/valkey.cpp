@@ -15,7 +15,8 @@ namespace kvside {
 namespace {
 
 constexpr size_t kRedirectionsMax = 4, kCauseBytesShown = 200;
-// After a failure. One that was slow is followed by twice its own time, so a dead shard takes a third at most.
+// The back-off after a failure. After a slow failure it is twice that failure's duration, so a dead shard takes at most
+// a third of the time.
 constexpr Millis kShardRest{100};
 
 std::string unescaped(std::string text) {
@@ -95,7 +96,7 @@ class Valkey::Connection {
     if (!context_) throw std::bad_alloc();
     if (context_->err != 0 || redisSetTimeout(context_.get(), limit) != REDIS_OK)
       throw Error(KVS_SYSTEM, "{}", context_->errstr);
-    // Shards that are announced by number share the certificate of the name that leads to them.
+    // A shard that is announced by its IP address must have the certificate of the host name in --directory.
     if (server.tls) start_tls(*server.tls, ucx::is_numeric(address.host) ? server.address.host : address.host);
     if (!server.password.empty())
       call(server.user.empty() ? Words{"AUTH", server.password} : Words{"AUTH", server.user, server.password});
@@ -136,7 +137,7 @@ class Valkey::Connection {
     throw Error(KVS_INVALID, "it is no Valkey or Redis: {}", printable(context_->reader->errstr));
   }
 
-  bool has_served = false;  // It has had an answer that was no error.
+  bool has_served = false;  // The connection has had a reply that was not an error.
 
  private:
   void start_tls(SSL_CTX& settings, const std::string& host) {

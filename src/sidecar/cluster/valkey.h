@@ -56,7 +56,7 @@ class Valkey {
   class Connection;
   struct Errand {
     size_t command;
-    bool is_asking;  // Its slot is on its way to this shard.
+    bool is_asking;  // The command's hash slot is migrating to this shard.
   };
   using Errands = std::map<std::string, std::vector<Errand>>;  // By shard.
 

@@ -35,7 +35,7 @@ bool Backlog::fits_arena(Slot slot) const {
   return all_.pins < pins_max_ && all_.bytes + extent_bytes(objects_[slot].size) <= bytes_max_;
 }
 
-// One object always does, or a large one would never be written.
+// A single object always fits, or a large one would never be written.
 bool Backlog::fits_quota(Slot slot) const {
   const ObjectRecord& object = objects_[slot];
   const Held& held = by_space_[object.space];

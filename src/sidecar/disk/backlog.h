@@ -15,7 +15,7 @@ class Backlog {
 
   // False if the object is too large ever to be pinned.
   [[nodiscard]] bool add(Slot slot);
-  // Returns whether it was waiting. These two free nothing, so the store's observer may call them.
+  // Returns whether the object was waiting. add() and remove() free nothing, so the store's observer may call them.
   bool remove(Slot slot);
   // Unpins what was removed, and pins the next in its place.
   void settle();

@@ -53,7 +53,7 @@ std::map<uint64_t, NamespaceId> Catalog::load_spaces(const SegmentFiles& folder,
     try {
       const NamespaceId id = record ? namespaces_.open(record->name(), record->layout()) : kNoNamespace;
       if (id != kNoNamespace && !spaces_.contains(id)) {
-        // One object too many keeps it until every segment has been read.
+        // The extra object in the count keeps the namespace until every segment has been read.
         add_space(id, number)->second = {.number = number, .objects = 1, .saved_layout_size = record->layout_size};
         ids.emplace(number, id);
         namespaces_.usage(namespace_slot(id)).is_all_new = false;

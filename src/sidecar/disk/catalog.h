@@ -1,6 +1,7 @@
-// What the disk holds, in memory. It does no input or output: it notes what the files must lose, for the writer.
+// The in-memory index of what the disk holds. The catalog does no I/O: it lists what the writer must erase from the
+// files.
 //
-// Invariant: a key has one entry at most. Any other that the files have for it is among the deletions.
+// Invariant: a key has at most one entry. Any other entry that the files have for the key is listed for deletion.
 #pragma once
 
 #include <deque>
@@ -34,20 +35,20 @@ class Catalog {
     std::optional<size_t> saved_layout_size;  // Nothing until it has a file.
   };
 
-  // It is sized for this many entries, and takes memory as they come.
+  // The catalog is sized for this many entries, and takes memory as they are added.
   Catalog(Namespaces& namespaces, uint64_t entries_max);
 
   // Reads the files, and returns how many records were damaged.
   uint64_t load(const SegmentFiles& folder);
 
   [[nodiscard]] Entry* find(NamespaceId space, std::string_view key) const;
-  // Null if it is forgotten.
+  // Null if the entry is forgotten.
   [[nodiscard]] Entry* at(uint64_t segment, uint32_t index);
   // Starts a segment, which is then the newest.
   void add_segment();
   // The payload goes to the newest segment, at this offset. An entry that the key had is forgotten.
   Entry& add(NamespaceId space, const ObjectRecord& object, uint64_t offset);
-  // A segment and a namespace go with their last entry, so this can end references to them.
+  // A segment and a namespace are dropped with their last entry, so this call can invalidate references to them.
   void forget(Entry& entry);
   // Forgets the entries of a segment that `goes` picks. The segment need not exist.
   void forget_if(uint64_t segment, const std::function<bool(const Entry&)>& goes);
@@ -60,7 +61,7 @@ class Catalog {
   [[nodiscard]] uint64_t objects_in(NamespaceId space) const;
   [[nodiscard]] uint64_t objects() const { return objects_; }
   [[nodiscard]] uint64_t entries_max() const { return entries_max_; }
-  // These two include what was forgotten, until its segment goes.
+  // entries() and bytes() include forgotten entries until their segment is dropped.
   [[nodiscard]] uint64_t entries() const { return entries_; }
   [[nodiscard]] uint64_t bytes() const { return segment_bytes_ + spaces_.size() * kBlockBytes; }
 

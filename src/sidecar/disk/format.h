@@ -20,12 +20,12 @@ constexpr std::array<char, 8> kMagic{'k', 'v', 's', 'i', 'd', 'e', 'D', '\0'};
 constexpr uint64_t kBlockBytes = 4096;
 constexpr uint64_t in_blocks(uint64_t bytes) { return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes; }
 
-// So that the request loop can drop a whole segment in one turn.
+// Small enough that the request loop can drop a whole segment in one turn.
 constexpr uint32_t kSegmentEntriesMax = 4096;
 // Far past any object, and far from overflow.
 constexpr uint64_t kOffsetMax = uint64_t{1} << 46U;
 
-// Of a file. A segment's number and an entry's index then fit one cursor.
+// The highest number of a file. A segment's number and an entry's index then fit one cursor.
 constexpr uint64_t kNumberMax = uint64_t{1} << 50U;
 
 // The same in every version.
@@ -38,7 +38,7 @@ struct FileHeader {
 
 struct SpaceRecord {
   FileHeader header;
-  uint64_t seal;  // Of all after it.
+  uint64_t seal;  // Covers the fields below.
   uint16_t name_size;
   uint16_t layout_size;
   std::array<char, 28> spare;
@@ -51,7 +51,7 @@ struct SpaceRecord {
 
 // A removal overwrites it with zeros. Unlike a tombstone, those cannot be lost to damage.
 struct EntryRecord {
-  uint64_t seal;    // Of all after it, and of its place.
+  uint64_t seal;    // Covers the fields below, and the record's place.
   uint64_t space;   // The number of its namespace's file.
   uint64_t offset;  // In the segment's payload.
   uint64_t size;
@@ -78,7 +78,7 @@ std::optional<SpaceRecord> decode_space(std::string_view file, uint64_t number);
 std::string encode_entries(uint64_t segment, uint32_t first, std::vector<EntryRecord> entries);
 
 struct Entries {
-  std::vector<EntryRecord> records;  // Those that were erased or are damaged have no key.
+  std::vector<EntryRecord> records;  // A record that was erased or is damaged has no key.
   uint64_t damaged = 0;
 };
 // Nothing if the header is not whole. An entry that reaches past the payload's end is damaged.

@@ -12,7 +12,7 @@ namespace kvside::disk {
 class Reader {
  public:
   struct Wanted {
-    const Catalog::Entry* entry;  // Null if it has gone.
+    const Catalog::Entry* entry;  // Null if the entry has gone.
     char* into;
     uint32_t checksum;
   };

@@ -1,5 +1,5 @@
-// The disk tier's directory, and all input and output on it. Every call blocks, so only the start and the workers make
-// them. It keeps no file open, so it notices when one is deleted or replaced.
+// The disk tier's directory, and all I/O on it. Every call blocks, so only the start and the worker threads make calls.
+// No file stays open between calls, so a file that is deleted or replaced is noticed.
 #pragma once
 
 #include <filesystem>
@@ -54,7 +54,8 @@ class SegmentFiles {
   // What its file system has left.
   [[nodiscard]] uint64_t bytes_available() const;
 
-  // These two visit the files in the order of their numbers, and give nothing for one that is not whole.
+  // visit_spaces() and visit_segments() go through the files in the order of their numbers, and give nothing for a file
+  // that is not whole.
   void visit_spaces(const std::function<void(uint64_t, const std::optional<SpaceRecord>&)>& visit) const;
   void visit_segments(
       const std::function<void(uint64_t, const std::optional<Entries>&, uint64_t payload_bytes)>& visit) const;
@@ -64,12 +65,12 @@ class SegmentFiles {
   [[nodiscard]] std::vector<uint32_t> read(uint64_t segment, std::span<const Piece> pieces,
                                            std::span<char> buffer) const;
 
-  // One thread at a time may call the rest. They throw std::system_error.
-  // Returns the checksum of each piece, as it was written.
+  // Only one thread at a time may call the functions below, and they throw std::system_error. add() returns the
+  // checksum of each piece as it was written.
   std::vector<uint32_t> add(const Addition& addition, std::span<char> buffer);
   void erase(const Deletions& deletions);
-  // For a folder that no tier has open: the next to open it finds nothing of these namespaces, and erases their
-  // payload.
+  // Only for a folder that no tier has open. The next tier to open the folder finds nothing of these namespaces, and
+  // erases their payload.
   void disown(const std::function<bool(std::string_view name)>& is_gone);
   // What was erased, or all that was written, then outlasts a loss of power.
   void sync_erased();
@@ -83,7 +84,7 @@ class SegmentFiles {
   [[nodiscard]] std::string contents(const std::string& name, size_t bytes_max) const;
   void unlink(const std::string& name);
   std::vector<uint32_t> add_payload(const Addition& addition, int flags, std::span<char> buffer);
-  // Opens a file to overwrite parts of it, and gives its size. That is 0 if it is gone.
+  // Opens a file to overwrite parts of it, and gives its size. The size is 0 if the file is gone.
   std::pair<Fd, uint64_t> open_to_erase(const std::string& name);
   void erase_payload(uint64_t segment, const Spans& spans);
   void erase_entries(uint64_t segment, const std::set<uint32_t>& indices);

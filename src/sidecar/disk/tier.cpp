@@ -10,9 +10,9 @@ namespace {
 
 // An entry takes about 170 bytes of memory.
 constexpr uint64_t kEntriesMax = uint64_t{1} << 24U;
-// With no read ending for this long, the disk counts as stalled.
+// The disk counts as stalled when no read has ended for this long.
 constexpr Millis kReadStall{2000};
-// The same for a stop. Orchestrators wait for 30 seconds or more.
+// A stop gives up when no write has ended for this long. Orchestrators wait for 30 seconds or more.
 constexpr Millis kStopStall{20'000}, kStopInterval{50};
 
 }  // namespace
@@ -67,7 +67,8 @@ void Tier::flushed(const NamespaceRecord& space) {
   if (objects_in(space.id) != 0) (void)flush({space.id});
 }
 
-// The store tells its observers of what it had too, for which the cause is kToDisk.
+// Tells the observers of an object that only the disk had. If the arena had the object too, the store tells them, and
+// `cause_` is kToDisk to keep this call silent.
 void Tier::forgetting(const Catalog::Entry& entry) const {
   if (cause_ == Departure::kToDisk || store_.find(entry.space, entry.record.key()) != kNoSlot) return;
   const NamespaceRecord& space = store_.namespaces[entry.space];

@@ -16,19 +16,19 @@ class Tier final : LowerTier, Observer {
        Verifier& verifier, Jobs& jobs, Reactor& reactor);
   ~Tier() override;
 
-  // All zero for a miss. It has no offset.
+  // All zero for a miss. The extent has no offset.
   [[nodiscard]] Extent find(NamespaceId space, std::string_view key) const;
   [[nodiscard]] uint64_t objects_in(NamespaceId space) const { return catalog_.objects_in(space); }
   [[nodiscard]] Counters counters() const;
 
   // Locks skip a disk that has stopped answering, until it does again.
   [[nodiscard]] bool is_stalled(Time now) const;
-  // Fills reserved objects, each given with the checksum that find() gave. The job that has this number hears of them.
+  // Fills reserved objects, each given with the checksum from find(). The job that has the id `transfer` hears of them.
   void read(uint64_t transfer, std::span<const std::pair<Slot, uint32_t>> objects, Time now);
   // Returns the position from which on their room is no longer needed, or SIZE_MAX.
   size_t cancel(uint64_t transfer) { return reader_.cancel(transfer); }
 
-  // Call these two just before the same on the store, to learn when it is for good.
+  // Call remove() and flush() just before the store's. The result says when the removal is durable.
   std::shared_ptr<const Removal> remove(NamespaceId space, Keys keys);
   std::shared_ptr<const Removal> flush(std::vector<NamespaceId> spaces);
   // Call right after the flush that the log tells of, which ends only once the log is written.
@@ -69,7 +69,7 @@ class Tier final : LowerTier, Observer {
   Reader reader_;
   Writer writer_;
   std::deque<Flush> flushes_;
-  Departure cause_ = Departure::kEvicted;  // Of what the catalog forgets now.
+  Departure cause_ = Departure::kEvicted;  // Why the catalog is forgetting its current entry.
 };
 
 }  // namespace kvside::disk

@@ -13,7 +13,7 @@ namespace kvside::disk {
 
 // What became of a remove or a flush.
 struct Removal {
-  uint64_t objects = 0;  // Those that were only on disk.
+  uint64_t objects = 0;  // The objects that were only on disk.
   bool has_ended = false;
   std::string error;  // If it is empty at the end, no restart brings the objects back.
 };
@@ -29,16 +29,16 @@ class Writer {
 
   // The object is new in RAM.
   void offer(Slot slot);
-  // It leaves RAM. Returns whether it was still waiting.
+  // The object leaves RAM. Returns whether it was still waiting to be written.
   bool withdraw(Slot slot) { return backlog_.remove(slot); }
   // Ends the removal once all that the catalog has forgotten is gone for good.
   void confirm(std::shared_ptr<Removal> removal) { unconfirmed_.push_back(std::move(removal)); }
-  // Writes it once all that the catalog has forgotten is gone for good. A removal must follow.
+  // Writes the log once all that the catalog has forgotten is durably erased. A removal must follow.
   void save_flush_log(std::string bytes) { flush_log_ = std::move(bytes); }
 
   // Starts a batch, if none runs and there is work.
   void tick(Time now);
-  // The same for a last one, after which all that was written outlasts a loss of power.
+  // Starts a last batch, after which all that was written survives a loss of power.
   void sync(Time now) { start(true, now); }
 
   [[nodiscard]] Workers& workers() { return workers_; }
@@ -53,7 +53,7 @@ class Writer {
     std::vector<std::shared_ptr<Removal>> removals;
     std::string flush_log;
     bool is_last = false;
-    uint64_t bytes_used = 0;  // By the tier, afterwards.
+    uint64_t bytes_used = 0;  // The tier's size after the batch.
 
     // How it went.
     bool has_erased = false, has_logged = false;

@@ -3,7 +3,7 @@
 namespace kvside {
 namespace {
 
-// After a failure that no event ends, such as a full arena.
+// The back-off after a failure whose end no event reports, such as a full arena.
 constexpr Millis kOfferPause{100};
 constexpr size_t kCauseBytesMax = 512;
 
@@ -47,7 +47,7 @@ void Forwarder::end_doubts() {
   while (!doubted_.empty()) end_doubt(*doubted_.begin());
 }
 
-// Even a pending ticket may be there, from before a restart or a lost answer.
+// The place may have even a pending ticket, from before a restart or a lost answer. So every ticket is recalled.
 void Forwarder::forget(Ticket& ticket) {
   remove(ticket);
   doubted_.erase(ticket.number());

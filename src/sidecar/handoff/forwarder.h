@@ -1,8 +1,8 @@
-// The way to one place, shared by all routes and groups that lead there. It offers tickets one at a time, which keeps
-// their order and bounds what is on the way, and follows the events of the queue there.
+// Sends tickets to one destination, or "place", for all routes and groups that lead there. A forwarder offers one
+// ticket at a time, which keeps the order and bounds what is on the way. It also follows the events of the queue there.
 //
-// There is one way to recover, from a restart, a lost link or missed events alike: offer every ticket again. The queue
-// knows those that it has or had.
+// It recovers from a restart, a lost link or missed events in one way: it offers every ticket again. The queue
+// recognises the tickets that it has or had.
 #pragma once
 
 #include "sidecar/handoff/queues.h"
@@ -21,22 +21,23 @@ class Forwarder {
   // Does what can be done now, and returns when to be called again at the latest.
   virtual Time step(Time now) = 0;
 
-  // For a leg that is in the ticket's note.
+  // A leg is one ticket's delivery to one place. The ticket's note must list this leg already.
   void add(Ticket& ticket) { pending_.emplace(ticket.note.turn, &ticket); }
-  // The same after a restart. A consumer there may have the ticket, so it does not expire until the place has answered.
+  // As add(), after a restart. A consumer at the place may have the ticket, so the ticket does not expire until the
+  // place has answered.
   void adopt(Ticket& ticket);
-  // For a ticket that ends.
+  // Call when a ticket ends.
   void forget(Ticket& ticket);
   // Takes the leg from the ticket, and the ticket from the place.
   void revoke(Ticket& ticket);
-  // All its tickets, or only those that the place is known not to have.
+  // All the forwarder's tickets, or only those that the place is known not to have.
   [[nodiscard]] std::vector<Ticket*> tickets(bool only_refused) const;
 
   [[nodiscard]] const std::string& place() const { return place_; }
   [[nodiscard]] bool is_known() const { return queue_id_ != 0 || is_down(); }
   [[nodiscard]] bool is_down() const { return failure_ != KVS_OK; }
   [[nodiscard]] bool is_gone() const { return is_down() || (flags_ & Queues::kAbandoned) != 0; }
-  // It takes no new tickets, but finishes those that it has.
+  // The place takes no new tickets, but finishes those that it has.
   [[nodiscard]] bool is_draining() const { return (flags_ & Queues::kDraining) != 0; }
   [[nodiscard]] bool is_idle() const { return pending_.empty() && taken_.empty() && (recalls_.empty() || is_down()); }
   [[nodiscard]] size_t pending() const { return pending_.size(); }
@@ -73,7 +74,7 @@ class Forwarder {
   kvs_status failure_ = KVS_OK;
 
  private:
-  // Returns whether the place had taken it.
+  // Returns whether the place had taken the ticket.
   bool remove(const Ticket& ticket);
   void end_leg(Ticket& ticket, kvs_ticket_state outcome, std::string_view cause = "");
   void offer_again(Ticket& ticket);
@@ -82,7 +83,7 @@ class Forwarder {
 
   std::string place_, trouble_;
   std::map<uint64_t, Ticket*> pending_;           // By turn.
-  std::set<std::pair<uint64_t, Ticket*>> taken_;  // With the id. Two queues here may have the same ticket.
+  std::set<std::pair<uint64_t, Ticket*>> taken_;  // Each with its id. Two queues here may have the same ticket.
   std::set<uint64_t> doubted_;                    // Numbers.
   bool is_refused_ = false;
   Time pause_until_;

@@ -36,11 +36,11 @@ struct TicketNote {
   uint64_t place = 0;                      // Orders it in its queue.
   uint64_t deliveries = 0;
 
-  uint64_t session = 0, lease = 0;  // Of the consumer that has it.
-  std::vector<std::string> legs;    // The places that it is on its way to, or at, and that have not ended it.
+  uint64_t session = 0, lease = 0;  // The consumer that has the ticket.
+  std::vector<std::string> legs;    // The places that the ticket is at or on its way to, and that have not ended it.
   uint64_t turn = 0;                // Orders it on those ways.
   uint64_t outcome = 0;             // The greatest kvs_ticket_state so far.
-  std::string cause;                // Why it is an exception, or is to become one.
+  std::string cause;                // Why the ticket is an exception, or is to become one.
 };
 
 std::string to_note(const QueueNote& note);

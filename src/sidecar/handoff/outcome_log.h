@@ -1,8 +1,8 @@
-// The node's latest events of tickets, in a ring that outlives the sidecar. It answers producers, lets a queue know a
-// ticket that it has had before, and is what the queues upstream follow.
+// The node's latest ticket events, in a ring that survives a restart. The log tells producers of outcomes, lets a queue
+// recognise a ticket that it has had before, and is what upstream queues follow.
 //
-// An event is an outcome; or KVS_TICKET_IN_FLIGHT, when a consumer gave the ticket back; or KVS_TICKET_WAITING, when it
-// left with no outcome, and so waits upstream again.
+// An event is an outcome, or one of two states. KVS_TICKET_IN_FLIGHT means that a consumer gave the ticket back.
+// KVS_TICKET_WAITING means that the ticket left with no outcome, and so waits upstream again.
 #pragma once
 
 #include <map>

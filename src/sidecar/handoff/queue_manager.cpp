@@ -21,7 +21,7 @@ void QueueManager::await(const Caller& caller, const Queue& queue, Millis wait, 
   const std::string name = queue.note.name;
   Waiter waiter{caller, queue.id(), now + (waiter_count_ < kQueueWaitersMax ? wait : Millis::zero()),
                 std::move(attempt)};
-  // Those who came earlier go first.
+  // Earlier waiters go first.
   settle(now);
   if (!run(name, waiter, now)) {
     next_deadline_ = std::min(next_deadline_, waiter.deadline);

@@ -1,4 +1,4 @@
-// Holds the queues, the routing and the requests that wait for them, and lets each act on the others' changes.
+// Owns the queues, the routing and the long polls on queues, and lets each act on the others' changes.
 #pragma once
 
 #include <list>
@@ -17,7 +17,7 @@ class QueueManager {
 
   // Makes the attempt now, after each change of the queue, and when the time is up. What it throws is the answer.
   void await(const Caller& caller, const Queue& queue, Millis wait, Attempt attempt);
-  // For an attempt that has succeeded: the answer waits until all who waited for its change have had theirs.
+  // Answers an attempt that has succeeded, but only after the long polls that waited for its change.
   void answer_last(const Caller& caller) { late_.push_back(caller); }
   // Acts on all changes. Call after every turn of the reactor; returns when to call again at the latest.
   Time settle(Time now);

@@ -8,7 +8,7 @@ namespace {
 constexpr std::string_view kExceptions = KVS_EXCEPTIONS_SUFFIX;
 constexpr size_t kTimingsKept = 1024, kExpiredPerTurn = 256;
 constexpr uint64_t kTtlMsMax = uint64_t{1} << 40U;
-// So that a step of the clock is noticed.
+// Expiry is checked this often at least, so that a step of the wall clock is noticed.
 constexpr std::chrono::microseconds kExpiryIntervalMax = std::chrono::minutes(1);
 
 uint64_t since(uint64_t then_us, uint64_t now_us) { return std::max(now_us, then_us) - then_us; }
@@ -265,7 +265,7 @@ std::vector<kvs_bytes> Queues::keys_of(const Ticket& ticket) const {
   return keys;
 }
 
-// With no keys, it has one rank, and its first entry is the header. One that was damaged has neither.
+// A ticket with no keys has one rank, and its first entry is the header. A damaged ticket has neither keys nor header.
 std::vector<const NamespaceRecord*> Queues::spaces_of(const Ticket& ticket) const {
   std::vector<const NamespaceRecord*> spaces;
   for (const Slot slot : std::span(ticket.hold->entries).first(ticket.objects().empty() ? 1 : ticket.ranks())) {

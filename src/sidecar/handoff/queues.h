@@ -1,8 +1,8 @@
-// The queues of one node, and the life of a ticket in one: it waits; a consumer has it, or it is on its way to later
-// queues; it has an outcome. Every change is in the records before anybody hears of it.
+// The queues of one node. A ticket first waits. Then a consumer has it, or it is on its way to later queues. At last it
+// has an outcome. Every change is in the records before anybody hears of it.
 //
-// A ticket stays in each queue that it has passed until the last one ends it, so the loss of a node loses no ticket.
-// But once all its next queues have taken it, it counts against their depth and no longer against this one's.
+// A ticket stays in each queue that it has passed until the last queue ends it, so the loss of a node loses no ticket.
+// But once all its next queues have taken the ticket, it counts against their depth and no longer against this queue's.
 #pragma once
 
 #include <deque>
@@ -21,7 +21,7 @@ constexpr std::string_view kHeaderIsDamaged = "its header fails its checksum";
 struct Ticket {
   [[nodiscard]] uint64_t number() const { return hold->about.id; }
   [[nodiscard]] size_t ranks() const { return hold->about.ranks; }
-  // As in a lease. The header follows them in the hold.
+  // In the order of a lease's entries. The header follows them in the hold.
   [[nodiscard]] std::span<const Slot> objects() const {
     return std::span(hold->entries).first(hold->entries.size() - 1);
   }
@@ -32,7 +32,7 @@ struct Ticket {
   Hold* hold;
   Queue* queue;
   size_t legs_taken = 0;
-  size_t legs_in_doubt = 0;  // Since a restart, their places have not said whether they have it.
+  size_t legs_in_doubt = 0;  // Legs whose places have not said, since a restart, whether they have the ticket.
   uint64_t pull_us = 0, taken_us = 0;
 };
 
@@ -48,7 +48,7 @@ struct Queue {
   QueueNote note;
   Hold* hold;
   std::map<uint64_t, Ticket*> tickets;  // By id.
-  ByPlace all, waiting, doomed;         // The doomed wait for room among the exceptions.
+  ByPlace all, waiting, doomed;         // A doomed ticket waits for room in the dead-letter queue.
   std::map<std::pair<std::string, uint64_t>, Ticket*> waiting_by_request;
   std::map<std::pair<uint64_t, uint64_t>, Ticket*> waiting_by_sequence;
   size_t passed_on = 0, delivered = 0;
@@ -95,26 +95,26 @@ class Queues {
   [[nodiscard]] kvs_ticket_state state_of(const Queue& queue, uint64_t id, std::span<const uint64_t> path = {}) const;
   // The caller has seen that it is new, and that there is room, and holds its objects. `request` has its namespaces.
   Ticket& admit(Queue& queue, const TicketInfo& info, const Request& request, std::vector<Slot> objects);
-  // The same for a copy of a ticket on this node.
+  // Admits a copy of a ticket that is on this node.
   Ticket& admit(Queue& queue, const TicketInfo& info, const Ticket& original);
-  // As it goes on to a later queue, or to a consumer. It points into the ticket, and leaves a damaged header out.
+  // What a later queue or a consumer is told. The result points into the ticket, and leaves a damaged header out.
   [[nodiscard]] TicketInfo info_of(const Ticket& ticket) const;
   [[nodiscard]] bool has_damaged_header(const Ticket& ticket) const;
-  // These two point into the records.
+  // The results of keys_of() and spaces_of() point into the records.
   [[nodiscard]] std::vector<kvs_bytes> keys_of(const Ticket& ticket) const;
   [[nodiscard]] std::vector<const NamespaceRecord*> spaces_of(const Ticket& ticket) const;
   [[nodiscard]] uint64_t bytes_of(const Ticket& ticket) const;
 
-  // Each of these may end the ticket.
+  // update(), turn_away() and deliver() may end the ticket.
   void update(Ticket& ticket, const std::function<void(Ticket&)>& edit);
   // Takes a waiting ticket out of line if no consumer may get it, since it has expired or is damaged.
   bool turn_away(Ticket& ticket);
   void deliver(Ticket& ticket, HoldId lease);
-  // For a ticket that a consumer gave back, here or further on.
+  // Call when a consumer has given the ticket back, here or further on.
   void count_return(const Ticket& ticket) {
     outcome_log_.add(ticket.queue->id(), ticket.note.id, KVS_TICKET_IN_FLIGHT);
   }
-  // With KVS_TICKET_WAITING it has no outcome, and goes back to the queue that it came from.
+  // With KVS_TICKET_WAITING the ticket has no outcome, and goes back to the queue that it came from.
   void end(Ticket& ticket, kvs_ticket_state outcome);
   void recall(Queue& queue, std::span<const uint64_t> ids);
   // Returns how many there were.
@@ -123,7 +123,7 @@ class Queues {
   void attend(Queue& queue, uint64_t session, bool stays);
   // Call before any hold of a session is released.
   void releasing(const Hold& hold);
-  // These two are null if there is none.
+  // Null if there is no such ticket.
   Ticket* ticket_of(HoldId lease);
   Ticket* ticket_of(uint64_t number);
   [[nodiscard]] std::map<uint64_t, Ticket>& tickets() { return tickets_; }
@@ -137,7 +137,7 @@ class Queues {
   // Ends a bounded number of the tickets that have expired.
   void expire();
   [[nodiscard]] Time next_expiry(Time now) const;
-  // Moves the doomed to the exceptions, as far as there is room.
+  // Moves the doomed tickets to the dead-letter queue, as far as it has room.
   void bury(Queue& queue);
 
   std::set<std::string> changed;  // Names, for whoever acts on changes to clear.

@@ -1,4 +1,5 @@
-// The way to a queue at a peer. It keeps one `follow` waiting there, and at most one `forward` or `recall`.
+// The forwarder to a queue at a peer. It keeps one `follow` waiting there as a long poll, and at most one `forward` or
+// `recall`.
 #pragma once
 
 #include "sidecar/cluster/peer_server.h"
@@ -25,8 +26,8 @@ class RemoteForwarder final : public Forwarder {
 
   Peers* peers_;
   std::string address_, name_;
-  LinkRef link_;                           // Only while it is in use, so that an unlink can drain.
-  uint64_t follow_id_ = 0, offer_id_ = 0;  // Of the requests that have no reply yet.
+  LinkRef link_;                           // Set only while the link is needed, so that an unlink can drain.
+  uint64_t follow_id_ = 0, offer_id_ = 0;  // The requests that have no reply yet.
   size_t recalls_sent_ = 0;
   uint64_t lease_id_ = 0;  // At the peer, while it pulls. The offer is then sent again, to wait for more.
   Time retry_at_;

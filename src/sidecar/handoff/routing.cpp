@@ -213,9 +213,9 @@ void Routing::stick(const Ticket& ticket, const std::string& member) {
   sticky_order_.pop_front();
 }
 
-// Each member gets its numbers in order. So the lowest that waits can go, unless a lower one is still due at a member
-// that has nothing waiting. The mark moves after the ticket, so a restart can hold a later ticket up but never skip
-// one.
+// Each member gets its sequence numbers in order. So the lowest ticket that waits can go, unless a lower number is
+// still due at a member that has nothing waiting. `last_merged` moves after the ticket has, so a restart can delay a
+// later ticket but never skip one.
 void Routing::merge(Queue& group) {
   const std::vector<std::string>& members = group.note.members;
   for (;;) {

@@ -18,7 +18,7 @@ class Routing {
   bool step(Time now);
   [[nodiscard]] Time next_check() const { return next_check_; }
 
-  // Its tickets go to routes, and not to consumers.
+  // The queue's tickets go to routes, and not to consumers.
   [[nodiscard]] bool is_routed(const Queue& queue) const { return !routes_of(queue).empty(); }
   // Throws KVS_INVALID if such a route cannot work, as in a loop on this node.
   void check_route(const Queue& source, const std::string& place) const;
@@ -31,7 +31,7 @@ class Routing {
   struct Entry {
     std::unique_ptr<Forwarder> forwarder;
     size_t probes = 0;
-    std::set<std::string> groups;  // Those that it is a member of.
+    std::set<std::string> groups;  // The groups that the place is a member of.
     bool has_route = false;
     bool may_have_orphans = false;  // Legs whose route has been unbound.
     bool was_gone = false, was_draining = false;
@@ -62,7 +62,7 @@ class Routing {
   Time next_check_ = Time::max();
   std::map<std::string, std::string> mergers_;  // From a member to the group whose routes it follows.
 
-  using Request = std::pair<uint64_t, std::string>;  // With the id of the group.
+  using Request = std::pair<uint64_t, std::string>;  // A group's id, and a request's.
   std::map<Request, std::string> sticky_;
   std::deque<Request> sticky_order_;
 };

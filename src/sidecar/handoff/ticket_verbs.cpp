@@ -110,7 +110,7 @@ void QueueVerbs::send(HoldId id, const Request& request, const Caller& caller) {
 
 void QueueVerbs::take(HoldId id, const Request& request, const Caller& caller) {
   if (const Ticket* ticket = queues_.ticket_of(id)) return send_delivery(caller, *ticket);
-  // The lease of an earlier copy of the request, whose ticket has gone or was never told of it.
+  // An earlier copy of the request may have left a lease, whose ticket has gone or never recorded the delivery.
   if (store_.repeated(id, HoldKind::kLease) != nullptr) store_.release(id);
   check_request_id(request.name);
   Queue& queue = open(caller, request.queue, KVS_ACCESS_READ);

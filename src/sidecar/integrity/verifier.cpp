@@ -80,7 +80,7 @@ void Verifier::end_slice(std::span<const uint8_t> is_bad) {
   if (!checks_.empty()) post_slice();
 }
 
-// As an eviction, so that the disk keeps its copy.
+// The drop counts as an eviction, so that the disk keeps its copy.
 void Verifier::drop(Slot slot) {
   const ObjectRecord& object = store_.objects[slot];
   log(Level::kWarning,

@@ -19,7 +19,7 @@ class Verifier {
   // Calls the job's verified() in a later turn, and stops early if the job ends. Misses and slots that are still being
   // written have no checksum, and pass.
   void check(std::span<const Slot> slots, const Job& job) { start(slots, job.id()); }
-  // The same for what a peer or the disk's writer has found damaged. Nobody waits for the result, so reports past a
+  // Checks objects that a peer or the disk's writer has found damaged. Nobody waits for the result, so reports past a
   // bound are ignored.
   void check_reported(std::span<const Slot> slots);
 
@@ -28,7 +28,7 @@ class Verifier {
 
  private:
   struct Check {
-    std::vector<Slot> slots;  // Those that are left. Each is pinned.
+    std::vector<Slot> slots;  // The objects that are left to check. Each is pinned.
     uint64_t job;             // 0 for a report.
     bool is_good = true;
   };
@@ -44,7 +44,7 @@ class Verifier {
   Store& store_;
   Jobs& jobs_;
   std::list<Check> checks_;  // The worker has a slice of the first.
-  size_t reports_ = 0;       // Among those.
+  size_t reports_ = 0;       // How many of the checks are reports.
   uint64_t dropped_ = 0;
   Background background_;
 };

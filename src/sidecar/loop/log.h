@@ -33,10 +33,10 @@ void log(Level level, fmt::format_string<Args...> format, Args&&... args) {
   write_log(level, fmt::string_view(format).data(), fmt::format(format, std::forward<Args>(args)...));
 }
 
-// So many lines a minute.
+// Limits the lines that are logged in a minute.
 class Ration {
  public:
-  // Returns how many there were left, with this one.
+  // Returns how many lines were left, including this one.
   unsigned take(unsigned most);
 
  private:

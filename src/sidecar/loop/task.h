@@ -35,7 +35,7 @@ class Task : public Job {
   void settle_rest(kvs_status status);
   // The items that are not settled by the end get this status.
   void fail(kvs_status why, std::string_view cause, Time now);
-  // The same, for what a peer has refused.
+  // Fails with the status and the cause of a peer's refusal.
   void fail(const Address& peer, uint64_t status, std::string_view cause, Time now);
   // Ends the task, if it has failed or every item is settled.
   void conclude(Time now);

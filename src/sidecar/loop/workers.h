@@ -14,7 +14,7 @@ namespace kvside {
 // Threads for work that blocks or takes long, which the request loop must not do. Only the loop's thread calls this.
 class Workers {
  public:
-  // It runs on a worker, with that worker's buffer, and returns what the loop's thread is to run next.
+  // Work runs on a worker, with that worker's buffer. It returns what the loop's thread is to run next.
   using Work = std::function<std::function<void()>(std::span<char> buffer)>;
 
   enum class Buffers { kNone, kForDirectIo };
@@ -33,7 +33,7 @@ class Workers {
   void finish(Time now);
 
   [[nodiscard]] bool is_idle() const { return unfinished_ == 0; }
-  // For how long there has been work, and none of it has ended.
+  // How long work has been pending with none of it ending.
   [[nodiscard]] Clock::duration stalled_for(Time now) const { return now - (is_idle() ? now : progress_); }
 
  private:

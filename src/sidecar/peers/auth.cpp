@@ -5,7 +5,7 @@
 namespace kvside {
 namespace {
 
-// So that a flood of callers cannot delay requests.
+// Bounded, so that a flood of callers cannot delay requests.
 constexpr unsigned kHandshakesPerTurn = 16;
 constexpr const char* kAuthMonitor = "inproc://auth-monitor";
 

@@ -21,9 +21,9 @@ class PeerAuth {
   PeerAuth& operator=(const PeerAuth&) = delete;
   ~PeerAuth();
 
-  // Its threads do the encrypting, and no local client's request goes through them.
+  // This context's threads do the encrypting. No local client's request goes through them.
   zmq::context_t& context() { return context_; }
-  // For the one socket of that context that listens.
+  // Prepares the one listening socket of that context.
   Prepare guard();
 
   // Takes user_of() a request. Throws KVS_DENIED if its connection's key has been withdrawn since the handshake.

@@ -6,7 +6,8 @@
 namespace kvside {
 namespace {
 
-// A refusal comes back at once, so it only needs enough of a pause to keep a flood of locks from repeating it.
+// The back-off after a refusal. A refusal comes back at once, so the pause only has to keep a flood of locks from each
+// dialling again.
 constexpr Millis kAfterRefusal{5};
 // A key that was refused will be again, and each try costs both sides a handshake.
 constexpr Millis kAfterDenial{1000};

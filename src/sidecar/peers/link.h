@@ -17,17 +17,17 @@ class Link {
  public:
   enum class State {
     kDown,        // Refused or closed. The next lock tries again.
-    kConnecting,  // Locks wait for it.
+    kConnecting,  // Locks wait for the link.
     kUp,
-    kSilent,  // Locks skip it, until it answers the hello that is kept waiting there.
-    kSelf,    // One list of peers can serve every node.
+    kSilent,  // Locks skip the link until the peer answers a pending hello.
+    kSelf,    // The address is this node's own, so one list of peers can serve every node.
   };
 
   enum class Use {
-    kLocks,      // Locks ask it.
-    kTransfers,  // It was opened by a transfer, and stays for the next while it is up.
+    kLocks,      // Every lock that misses asks this peer.
+    kTransfers,  // A transfer opened the link. It stays for the next transfer while it is up.
     kDraining,
-    kDemand,  // It was opened for a node in the directory, and stays in any state until it is idle.
+    kDemand,  // The directory named the peer. The link stays, in any state, until it is idle.
   };
 
   struct Traffic {
@@ -39,7 +39,7 @@ class Link {
     uint64_t bytes = 0, bytes_rdma = 0;
   };
 
-  // Only the last of these is called from inside wake() or send().
+  // wake() and send() call only check_by().
   struct Listener {
     virtual void link_up(Link& link) = 0;
     // Every request that had no reply is lost, and so are the leases. `incarnation` is still the old one.
@@ -59,7 +59,7 @@ class Link {
     uint64_t incarnation;
     Millis timeout;
     bool is_tunnelled;                      // With --transport curve.
-    std::shared_ptr<const ClusterKey> key;  // Null if there is none. A link keeps the one that it was made with.
+    std::shared_ptr<const ClusterKey> key;  // Null with no cluster key. A link keeps the key that it was made with.
   };
 
   Link(Shared shared, Address address) : shared_(std::move(shared)), address_(std::move(address)) {}
@@ -69,7 +69,8 @@ class Link {
 
   // Connects if that is due, and returns whether a lock should count on this link.
   bool wake(Time now);
-  // Some peer has just started, and it may be this one. Returns false if the link was resting for a longer while.
+  // Ends the back-off, since some peer has just started and may be this one. Returns false if the link was in a longer
+  // back-off than that of a refusal.
   bool retry(Time now);
   // Returns false if it is not up, or too much is queued.
   bool send(Request request, Time now);
@@ -86,13 +87,13 @@ class Link {
   void tick(Time now);
   [[nodiscard]] Time deadline() const { return awaited_ != 0 || resolver_ ? deadline_ : Time::max(); }
 
-  // Somebody has a LinkRef to it.
+  // Some LinkRef points to the link.
   [[nodiscard]] bool is_in_use() const { return users_ != 0; }
   [[nodiscard]] State state() const { return state_; }
   [[nodiscard]] const Address& address() const { return address_; }
   [[nodiscard]] uint64_t incarnation() const { return incarnation_; }
   [[nodiscard]] const ClusterKey* key() const { return shared_.key.get(); }
-  // These two are for the engine. Links share a channel if they lead to one process with one key.
+  // remote() and door() are for the engine. Links share a channel if they lead to one process with one key.
   [[nodiscard]] uint64_t remote() const { return incarnation_ ^ (shared_.key ? shared_.key->id() : 0); }
   [[nodiscard]] const ucx::Door& door() const { return door_; }
   // Why it cannot be used.

@@ -16,21 +16,22 @@ class Links final : Link::Listener {
         FlushOrders& orders, const ClusterKeys& keys = {});
 
   [[nodiscard]] const All& all() const { return links_; }
-  // These two are null if there is none, and pass over links that drain. The second finds only one that is up.
+  // find() returns null if there is no such link, and passes over links that drain. By incarnation, it finds only a
+  // link that is up.
   [[nodiscard]] LinkRef find(const Address& address) const;
   [[nodiscard]] LinkRef find(uint64_t incarnation) const;
   // Finds or makes the link, and connects it unless it is silent. Throws KVS_LIMIT.
   LinkRef open(const Address& address, Time now);
-  // The same, and throws if the peer is known to be away.
+  // As open(), and throws if the peer is known to be away.
   LinkRef reach(const Address& address, Time now);
   // Finds or makes the link, which keeps its back-off. Throws KVS_LIMIT.
   LinkRef demand(const Address& address, Time now);
-  // Takes it out of use. It goes once it is idle.
+  // Takes the link out of use. The link closes once it is idle.
   void drain(Link& link);
   // Links with another key than the first are replaced: at once if theirs is gone, and otherwise as they drain.
   void set_keys(const ClusterKeys& keys, Time now);
 
-  // For those who use links and are no job. on_reply gets the replies to requests with an id from new_request_id().
+  // For users of links that are not jobs. on_reply gets the replies to requests with an id from new_request_id().
   uint64_t new_request_id() { return jobs_.unused_id(); }
   std::function<void(Link&)> on_change = [](Link& /*link*/) {};
   std::function<void(Link&, const Reply&)> on_reply = [](Link& /*link*/, const Reply& /*reply*/) {};

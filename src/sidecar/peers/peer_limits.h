@@ -18,7 +18,8 @@ class PeerLimits {
   void open(HoldId lease, bool is_push);
   // Returns how many of the leading objects fit. One that the peer has pinned already costs nothing.
   size_t pin(HoldId lease, std::span<const Slot> slots);
-  // For an object that the peer pushes. Returns whether it fits, as all does in a lease that is no peer's.
+  // Charges an object that the peer pushes, and returns whether it fits. In a lease that is no peer's, every object
+  // fits.
   bool reserve(HoldId lease, uint64_t size);
   void close(HoldId lease);
   // Counts a request whose answer is put off, for as long as the result is kept. Throws KVS_LIMIT.

@@ -58,7 +58,8 @@ bool FlushOrders::has_nothing_from_before(std::string_view space, const Order& o
   return !usage.is_on_disk && usage.records == store_.holds.count_caches(id);
 }
 
-// A node that has only joined since then hears of the order too. If it can, it keeps its locks, caches and objects.
+// A node that joined after the flush hears of the order too. If it has nothing from before, it keeps its locks, caches
+// and objects.
 void FlushOrders::carry_out(std::string_view space, const Order& order, bool is_hearsay) {
   Removals::Removal removal =
       is_hearsay && has_nothing_from_before(space, order) ? removals_.flush_nothing(space) : removals_.flush(space);

@@ -13,17 +13,18 @@ class FlushOrders {
   FlushOrders(const Config& config, const Store& store, Removals& removals)
       : operators_(config.operators), store_(store), removals_(removals) {}
 
-  // For an order that an operator has just given. An order works once, so a peer that has seen one gains nothing by
-  // it: a repeat waits for the same removal. Throws KVS_DENIED.
+  // Carries out an order that an operator has just given. An order works only once, so a peer gains nothing by
+  // replaying it: a repeat waits for the same removal. Throws KVS_DENIED.
   void obey(std::string_view space, std::string_view packed, Time deadline, Removals::Done done);
   // Obeys those of a peer's orders that are new here, and signed by an operator of this node.
   void learn(std::span<const kvs_bytes> spaces, std::span<const kvs_bytes> orders);
 
   // What a request shows: an order or nothing for each namespace, or an empty list if none has one.
   [[nodiscard]] std::vector<kvs_bytes> of(std::span<const kvs_bytes> spaces) const;
-  // The same for a reply, which then points to the names.
+  // Adds those orders to a reply, which then points to the names.
   void tell(std::span<const kvs_bytes> spaces, Reply& reply) const;
-  // For a hello, so that a node which comes back catches up before its clients read or store anything.
+  // Adds the latest orders to a hello, so that a node which comes back catches up before its clients read or store
+  // anything.
   void tell_latest(Reply& hello) const;
 
   // The time of a namespace's last order, or 0: on this node, and in a peer's message.

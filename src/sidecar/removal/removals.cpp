@@ -139,7 +139,8 @@ Removals::Removal Removals::tell_absent_disk(std::string_view name, bool is_mode
   return {.on_disk = change_absent_disk(disown), .patience = Clock::now() + kAbsentDiskPatience};
 }
 
-// If the disk is not mounted here, hangs, or another sidecar has it, the note in the records must do.
+// If the disk is not mounted here, hangs, or belongs to another sidecar, only the note in the records carries the
+// removal.
 std::shared_ptr<const disk::Removal> Removals::change_absent_disk(std::function<void(disk::SegmentFiles&)> change) {
   if (log_.disk.empty() || background_.stalled_for(Clock::now()) > kAbsentDiskPatience) return nullptr;
   auto removal = std::make_shared<disk::Removal>();

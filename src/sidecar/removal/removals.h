@@ -18,7 +18,7 @@ FlushLog reconcile_tiers(const Config& config, const Records& records, Store& st
 
 class Removals {
  public:
-  // One that has begun: its objects miss already.
+  // A removal that has begun. Its objects miss already.
   struct Removal {
     std::vector<NamespaceId> spaces;  // Whose objects are being swept out of the arena.
     uint64_t objects = 0;
@@ -38,7 +38,7 @@ class Removals {
   Removal remove(std::string_view space, Keys keys);
   Removal flush(std::string_view space);
   Removal clear(std::string_view model);
-  // Leaves the namespace as it is. It ends once what was removed from it earlier is gone for good.
+  // Leaves the namespace as it is. The removal ends once the namespace's earlier removals are durable.
   Removal flush_nothing(std::string_view space) { return flush_all({}, space, false); }
   // Call right after the flush that carries the order out.
   void log_order(std::string_view space, const Order& order, Removal& removal);

@@ -69,7 +69,7 @@ class Pull final : public LayerTransfer {
  public:
   // What a peer that pushes has made ready to read.
   struct Offer {
-    HoldId lease;  // Its owner is the peer's incarnation.
+    HoldId lease;  // The lease's owner is the peer's incarnation.
     Shape shape;
     bool streamed;
   };
@@ -94,7 +94,7 @@ class Pull final : public LayerTransfer {
 
  private:
   void move(uint64_t transfer, Step step, std::vector<ucx::Range> into) override;
-  // With a `target`, it asks again for the answer to the first.
+  // With a `target`, this asks again for the answer to the first `open`.
   void send_open(uint64_t target, Time now);
   bool stop(Time now) override;
   [[nodiscard]] std::string waiting_for() const override { return "peer " + link_->address().text(); }

@@ -118,7 +118,7 @@ void PeerLeases::lock(const Request& request, const Caller& caller, Time now) {
   lease.shortfall = of_disk;
   const bool is_cut = query.keys.size() < request.keys.size();
   if (reads_disk) {
-    // It is no hit of this node's clients.
+    // The fetch peeks, since a peer's lock is not a hit of this node's clients.
     jobs_.start<Fetch>(lease, now, fetches_, caller, Query{spaces, query.keys, true, true},
                        FetchSources{.disk = true, .limits = &peer_limits_}, now + answer_within(request));
   }

@@ -20,7 +20,7 @@ class PeerLeases {
 
   // Starts the lease that the request numbers. When that ends, so do the hold and the job that have its id.
   HoldId grant(const Request& request, bool is_push, Time now);
-  // The same for a push of objects, with a hold on those that are here already.
+  // Starts the lease for a push of objects, with a hold on those that are here already.
   Hold& grant(const Request& request, const Query& pushed, Time now);
   // Returns the lease that the request targets.
   HoldId renew(const Request& request, Time now);
@@ -49,14 +49,15 @@ class PeerLeases {
   Reply lock_ticket(const Request& request, Time now);
   // Gives the reply the extents and the times to live of these objects. They last until the next call.
   void describe(std::span<const Slot> slots, Reply& reply);
-  // It is answered once the source's objects have been checked.
+  // An `open` is answered once the source's objects have been checked.
   void open(const Request& request, const Caller& caller, Time now);
   HoldId start_open(const Request& request, Time now);
   // Charges the objects to the lease's peer. If they do not all fit, it ends the lease and throws KVS_LIMIT.
   void charge(HoldId lease, std::span<const Slot> slots);
-  // The same if not even one key's do. Returns how many leading keys fit.
+  // Charges as many leading keys as fit, and returns their number. If none fits, it ends the lease and throws
+  // KVS_LIMIT.
   size_t charge_leading(HoldId lease, std::span<const Slot> slots, size_t ranks);
-  // These two throw unless all that the read request names is inside the lease.
+  // ranges_of() throws unless all that the read request names is inside the lease.
   std::vector<ucx::Range> ranges_of(HoldId lease, const ReadRequest& read_request);
   static std::vector<ucx::Range> ranges_of(const Selection& side, const ReadRequest& read_request);
 
@@ -77,7 +78,7 @@ class PeerLeases {
 
 // How long the peer that sent this wants its lease to last.
 Millis lease_life(const Request& request);
-// A lease lasts three of the peer's timeouts, and it must hear from us well within one.
+// A lease lasts three of the peer's timeouts, and the peer must get an answer well within one timeout.
 inline Millis answer_within(const Request& request) { return lease_life(request) / 6; }
 
 }  // namespace kvside

@@ -35,7 +35,8 @@ void Push::link_up(Link& link, Time now) {
   send(std::move(request), now);
 }
 
-// The peer answers when it is done, or else soon enough to show that it lives. Each request also shows that we do.
+// The peer answers when the push is done, or else soon enough to serve as a heartbeat. Each request is this node's
+// heartbeat.
 void Push::send(Request request, Time now) {
   request.id = request.target = id();
   request.timeout_ms = link_->lease_life_ms();

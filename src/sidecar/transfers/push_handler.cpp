@@ -87,7 +87,7 @@ LinkRef PushHandler::link_back(const Caller& caller, Time now) {
   if (LinkRef link = links_.find(caller.request().session)) return link;
   const Address address = address_of(caller);
   LinkRef link = links_.open(address, now);
-  // As when two nodes listen on loopback, or the sender has restarted and the link has not noticed yet.
+  // This happens when two nodes listen on loopback, or when the sender has restarted and the link has not noticed yet.
   if (link->state() == Link::State::kUp || link->state() == Link::State::kSelf) {
     throw Error(KVS_PEER_FAILED, "another sidecar answers at {}", address.text());
   }

@@ -98,7 +98,7 @@ void Receive::tick(Time now) {
       whole_.is_cache() ? settle(layer, KVS_OK) : settle_rest(KVS_OK);
     }
     if (pull.status == KVS_OK || pull.status == KVS_RUNNING || is_stopping()) continue;
-    // Only its sender's end or silence cancels a pull while the receive goes on.
+    // While the receive goes on, a pull is cancelled only if its sender has given up or fallen silent.
     fail(pull.status == KVS_CORRUPT ? KVS_CORRUPT : KVS_PEER_FAILED,
          pull.status == KVS_CANCELLED ? "the sender gave up or fell silent" : pull.cause, now);
   }

@@ -1,4 +1,5 @@
-// The task that opens some memory to pushes. Each push becomes a pull of a part of it, and no two parts overlap.
+// The task that opens some memory to pushes. Each push becomes a pull of one part of that memory, and no two parts
+// overlap.
 #pragma once
 
 #include "sidecar/loop/task.h"
@@ -18,7 +19,7 @@ class Receive final : public Task {
   void start(Time /*now*/) { open_.emplace(name_, this); }
   void tick(Time now) override;
 
-  // The part that a push asks for. Throws unless it lies inside the whole, and no earlier push had any of it.
+  // The part that a push asks for. Throws if the part is not inside the whole, or overlaps an earlier push.
   [[nodiscard]] Selection admit(Side asked) const;
   // Starts the pull that writes that part, and follows it.
   void take(Selection part, const std::function<Task&(Selection)>& start_pull);
@@ -27,7 +28,7 @@ class Receive final : public Task {
  private:
   struct Part {
     std::vector<ucx::Range> footprint;
-    // In layers of the whole, where anything but a cache has one.
+    // These count layers of the whole. Anything but a cache has one layer.
     uint64_t first_layer, layers, layer_bytes;
     uint64_t pull = 0;
     std::shared_ptr<const Outcome> outcome;

@@ -44,9 +44,9 @@ class Selection {
   }
   // Layers of a cache, and otherwise pieces.
   [[nodiscard]] size_t items() const { return is_cache() ? layers_ : pieces_.size(); }
-  // Of one layer of a cache, and otherwise of all pieces.
+  // The bytes of one layer of a cache, and otherwise of all pieces.
   [[nodiscard]] uint64_t bytes() const;
-  // For a destination that gets the bytes of stored objects, which may be of any age.
+  // Call for a destination that gets the bytes of stored objects, which may be of any age.
   void note_import() const { store_.namespaces.usage(store_.objects[pinned_.front()].space).is_all_new = false; }
   void leave_out(size_t piece) { pieces_[piece] = {}; }
 
