@@ -8,9 +8,10 @@
 namespace kvside::device {
 namespace {
 
-// docs/device.md has the measurements behind these.
-constexpr uint64_t kEngineLoadsFromPageBytes = uint64_t{28} << 10U;
-constexpr size_t kRangesPerBatch = 4096;
+// docs/device.md has the measurements behind this.
+constexpr uint64_t kEngineLoadsFromPageBytes = uint64_t{64} << 10U;
+// A range takes up to 2 microseconds, and the engine's own calls to CUDA may have to wait for a batch.
+constexpr size_t kRangesPerBatch = 256;
 
 template <class Handle, cudaError_t (*kDestroy)(Handle)>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::integral_constant<decltype(kDestroy), kDestroy>>;

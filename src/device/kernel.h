@@ -6,7 +6,7 @@
 namespace kvside::device {
 
 // Enough loads in flight to fill PCIe 5, on few enough multiprocessors to leave the model most of the GPU.
-constexpr uint32_t kKernelBlocks = 12;
+constexpr uint32_t kKernelBlocks = 16;
 constexpr uint32_t kKernelBlockThreads = 512;
 constexpr uint32_t kKernelThreads = kKernelBlocks * kKernelBlockThreads;
 constexpr uint32_t kWarpThreads = 32;
