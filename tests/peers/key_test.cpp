@@ -1,8 +1,10 @@
 // Key files: making them, reading them as people save them, and changing them under a sidecar.
 #include <sys/stat.h>
 
+#include <boost/algorithm/hex.hpp>
 #include <boost/algorithm/string.hpp>
 
+#include "protocol/order.h"
 #include "support/keyed_node.h"
 
 namespace kvside::test {
@@ -18,6 +20,22 @@ TEST(KeyFile, KeygenWritesANewPrivateKeyAndReplacesNone) {
   EXPECT_TRUE(fails(run({program("kvctl"), "keygen", path}), 2, "exists"));
   EXPECT_EQ(run({"cat", path}).out, line);
   EXPECT_TRUE(fails(run({program("kvctl"), "keygen", scratch / "none/key"}), 2, "No such file"));
+}
+
+TEST(KeyFile, KeygenPrintsAKeyForADashAndWritesNoFile) {
+  const Scratch scratch;
+  const auto keygen = [&](const std::string& words) {
+    return run({"sh", "-c", R"(cd "$1" && exec "$0" )" + words, program("kvctl"), scratch / "."});
+  };
+  const std::string line = keygen("keygen -").out;
+  EXPECT_EQ(line.size(), 65);
+  EXPECT_NE(line, keygen("keygen -").out);
+  EXPECT_EQ(KeyedNode(line, "curve").fingerprints().size(), 8);
+
+  const auto record = json_of(keygen("--json keygen -"));
+  EXPECT_EQ(record.at("id"), Order(boost::algorithm::unhex(record.at("key").get<std::string>()), "", 0).signer());
+  EXPECT_TRUE(fails(keygen("keygen - >/dev/full"), 2, "cannot write"));
+  EXPECT_EQ(run({"ls", "-A", scratch / "."}).out, "");
 }
 
 TEST(KeyFile, IsReadAsEditorsSaveIt) {

@@ -2,19 +2,16 @@
 #include <fcntl.h>
 
 #include <boost/algorithm/hex.hpp>
+#include <iostream>
 
 #include "base/posix.h"
 #include "commands.h"
 #include "protocol/order.h"
 
 namespace kvctl {
+namespace {
 
-int run_keygen(const Arguments& arguments) {
-  const std::string& path = arguments.operands[0];
-  std::string key(32, '\0');
-  if (getentropy(key.data(), key.size()) != 0) kvside::throw_errno("cannot get random bytes");
-  const std::string line = boost::algorithm::hex_lower(key) + "\n";
-
+void write_new_file(const std::string& path, const std::string& line) {
   const kvside::Fd file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file && errno == EEXIST) {
     throw kvside::Error(KVS_INVALID, "'{}' exists, and may be a key in use; name a new file", path);
@@ -24,11 +21,27 @@ int run_keygen(const Arguments& arguments) {
     if (file) unlink(path.c_str());
     throw kvside::Error(KVS_INVALID, "cannot write '{}': {}", path, cause);
   }
-  const std::string id = kvside::Order(key, "", 0).signer();
-  confirm(arguments.style, {{"id", id}},
-          "wrote a new key. For a cluster, give each kvsided a copy with --cluster-key.\n"
-          "For an operator, keep it, and give each kvsided --operator " +
-              id);
+}
+
+}  // namespace
+
+int run_keygen(const Arguments& arguments) {
+  const std::string& path = arguments.operands[0];
+  std::string key(32, '\0');
+  if (getentropy(key.data(), key.size()) != 0) kvside::throw_errno("cannot get random bytes");
+  const std::string digits = boost::algorithm::hex_lower(key), id = kvside::Order(key, "", 0).signer();
+
+  if (path != "-") {
+    write_new_file(path, digits + "\n");
+    confirm(arguments.style, {{"id", id}},
+            "wrote a new key. For a cluster, give each kvsided a copy with --cluster-key.\n"
+            "For an operator, keep it, and give each kvsided --operator " +
+                id);
+  } else if (arguments.style == Style::kJson) {
+    print_record(arguments.style, {{"id", id}, {"key", digits}});
+  } else {
+    std::cout << digits << '\n';
+  }
   return kExitDone;
 }
 

@@ -94,7 +94,8 @@ constexpr std::array kCommands{
     Command{"resume", "", 0, 0, run_resume, "Take work again after a drain", "kvctl resume"},
     Command{"keygen", "FILE", 1, 1, run_keygen,
             "Write a new key for kvsided --cluster-key, or for an operator; needs no sidecar",
-            "kvctl keygen cluster.key"},
+            "kvctl keygen cluster.key\n"
+            "  kvctl keygen - | kubectl create secret generic kvside-key --from-file=cluster.key=/dev/stdin"},
     Command{"queue create", "NAME", 1, 1, run_create, "Make a queue", "kvctl queue create decode --depth 16"},
     Command{"queue send", "NAME KEY...", 1, kMany, run_send, "Send a ticket for stored objects, and print its id",
             "kvctl queue send decode chunk-0 chunk-1 --request r17 --wait 5"},
