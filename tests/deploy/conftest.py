@@ -1,65 +1,55 @@
-import json
 import os
-import shutil
-import tempfile
 from pathlib import Path
 
+import images
 import pytest
-from boxes import DEPLOY, run
+from cluster import Cluster
+from commands import DEPLOY, HERE, ROOT, run
+from machine import inside, new_machine
+
+
+def named_or_built(variable, tool):
+    return Path(os.environ.get(variable) or run(ROOT / "tools" / tool, timeout_s=7200).splitlines()[-1])
 
 
 @pytest.fixture(scope="session")
 def package():
-    return Path(os.environ["KVS_PACKAGE"])
+    return named_or_built("KVS_PACKAGE", "package")
 
 
 @pytest.fixture(scope="session")
-def scratch():
-    with tempfile.TemporaryDirectory() as path:
-        yield Path(path)
+def sidecar_image(package):
+    return images.image("kvside", images.debian("base"), [DEPLOY / "Containerfile", package])
+
+
+@pytest.fixture(scope="session")
+def engine_image():
+    """deploy/engine.Containerfile on a bare Debian with Python, and then a client by the name of vllm."""
+    steps = [DEPLOY / "engine.Containerfile", named_or_built("KVS_WHEEL", "wheel")]
+    stand_in = [HERE / "engine/Containerfile", HERE / "engine/vllm.py"]
+    return images.image("engine", images.debian("python", "python3-pip"), steps, stand_in)
+
+
+@pytest.fixture(scope="module")
+def machine():
+    with new_machine() as machine:
+        yield machine
+
+
+@pytest.fixture(scope="module")
+def node(sidecar_image, engine_image, machine):
+    """A machine that is a Kubernetes cluster."""
+    sandbox = images.image("sandbox", images.debian("base"), [HERE / "sandbox.Containerfile"])
+    archives = map(inside, (sandbox, sidecar_image, engine_image))
+    machine.run(inside(HERE / "kubernetes-up.sh"), "localhost/sandbox:test", *archives)
+    machine.run("kubectl", "label", "node", "machine", "kvside/enabled=true")
+    return machine
 
 
 @pytest.fixture
-def memory():
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as path:
-        yield Path(path)
-
-
-@pytest.fixture(scope="session")
-def installed(package, scratch):
-    """A bare Debian 12, and then the package with only what it depends on."""
-    root = scratch / "installed"
-    root.mkdir()
-    run("tar", "--extract", "--file", os.environ["KVS_BASE"], "--directory", root)
-    shutil.copy(package, root / "tmp/kvside.deb")
-    # As on a host, which keeps its docs.
-    for path in (root / "etc/dpkg/dpkg.cfg.d").glob("*mmdebstrap"):
-        path.unlink()
-    steps = (
-        "apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends /tmp/kvside.deb"
-    )
-    run("bwrap", "--bind", root, "/", "--dev", "/dev", "--proc", "/proc", "--chdir", "/", "sh", "-c", steps)
-    return root
-
-
-@pytest.fixture(scope="session")
-def image(package, scratch):
-    """The files of deploy/Containerfile's image, and its settings."""
-    store = ["--root", scratch / "images", "--runroot", scratch / "run", "--storage-driver", "vfs"]
-
-    def buildah(*words):
-        return run("buildah", *store, *words).decode().strip()
-
-    base = buildah("from", "scratch")
-    buildah("add", base, os.environ["KVS_BASE"], "/")
-    buildah("commit", "--rm", base, "base")
-    (context := scratch / "context").mkdir()
-    shutil.copy(package, context)
-    recipe = ["--file", DEPLOY / "Containerfile", "--build-arg", "BASE=localhost/base", "--pull-never"]
-    buildah("build", "--isolation", "chroot", "--tag", "kvside", *recipe, context)
-    container = buildah("from", "--pull-never", "localhost/kvside")
-    assert (
-        buildah("run", "--isolation", "chroot", container, "sh", "-c", "kvsided --help >/dev/null && id -u") == "7070"
-    )
-    print(buildah("images", "--format", "{{.Name}} {{.Size}}"))
-    return Path(buildah("mount", container)), json.loads(buildah("inspect", container))["OCIv1"]["config"]
+def cluster(node):
+    """A new namespace there. Its state is printed at the end, which pytest shows if the test has failed."""
+    cluster = Cluster(node)
+    yield cluster
+    cluster.describe()
+    cluster.remove()

@@ -1,11 +1,12 @@
 # For `promtool test rules`. Each alert fires for the sidecar "ill", and none for "well".
-rule_files: [../../deploy/prometheus-alerts.yml]
+rule_files: [../../deploy/helm/kvside/files/prometheus-alerts.yml]
 tests:
   - interval: 1m
     input_series:
       - {series: 'up{job="j", instance="ill"}', values: 1x9 0x20}
       - {series: 'up{job="j", instance="well"}', values: 1x30}
       - {series: 'up{job="j", instance="no sidecar"}', values: 0x30}
+      - {series: 'up{job="j", instance="never started", container="kvside"}', values: 0x30}
       - {series: 'kvside_info{job="j", instance="ill", transport="rdma"}', values: 1x30}
       - {series: 'kvside_info{job="j", instance="well", transport="tcp"}', values: 1x30}
       - {series: 'kvside_uptime_seconds{job="j", instance="ill"}', values: 0+60x5 0+60x5 0+60x5 0+60x12}
@@ -46,6 +47,7 @@ tests:
         eval_time: 30m
         exp_samples:
           - {labels: '{alertname="KvsideDown", instance="ill"}', value: 1}
+          - {labels: '{alertname="KvsideDown", instance="never started"}', value: 1}
           - {labels: '{alertname="KvsideRestarting", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideNoRoom", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideArenaHeld", instance="ill"}', value: 1}

@@ -18,7 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-RULES, DASHBOARD = ROOT / "deploy/prometheus-alerts.yml", ROOT / "deploy/grafana-dashboard.json"
+FILES = ROOT / "deploy/helm/kvside/files"
+RULES, DASHBOARD = FILES / "prometheus-alerts.yml", FILES / "grafana-dashboard.json"
 BLOCK, ARENA, DISK = 4096, 16 << 20, 512 << 20
 SCRAPE_MS, WINDOW_SECONDS_LEAST = 100, 20
 # A rate is extrapolated from the first and last sample in its window, which is out by a scrape or so.
@@ -78,10 +79,19 @@ class Node:
 class Prometheus:
     def __init__(self, stack, scratch, nodes):
         self.address, self.nodes = free_address(), nodes
-        scrape = {"job_name": "sidecars", "static_configs": [{"targets": [node.http for node in nodes]}]}
+        # As under Kubernetes, each target has a label "namespace" of its own. The sidecar's label wins in the first job.
+        # In the second it becomes exported_namespace. The dashboard must show the two as one.
+        jobs = [
+            {
+                "job_name": node.dir.name,
+                "honor_labels": node is nodes[0],
+                "static_configs": [{"targets": [node.http], "labels": {"namespace": "of-the-pod"}}],
+            }
+            for node in nodes
+        ]
         intervals = {"scrape_interval": f"{SCRAPE_MS}ms", "evaluation_interval": "1s"}
         config = scratch / "prometheus.yml"
-        config.write_text(json.dumps({"global": intervals, "rule_files": [str(RULES)], "scrape_configs": [scrape]}))
+        config.write_text(json.dumps({"global": intervals, "rule_files": [str(RULES)], "scrape_configs": jobs}))
         flags = f"--config.file={config}", f"--storage.tsdb.path={scratch}/data", f"--web.listen-address={self.address}"
         start(stack, "prometheus", *flags, "--log.level=error")
 

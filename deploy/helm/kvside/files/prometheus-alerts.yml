@@ -3,8 +3,9 @@ groups:
   - name: kvside
     rules:
       - alert: KvsideDown
-        # A scrape also fails while the request loop is stuck. The second half picks out sidecars, whatever their job's name.
-        expr: up == 0 and on (job, instance) present_over_time(kvside_info[1d])
+        # A scrape also fails while the request loop is stuck. The second half picks out sidecars, whatever their job's name:
+        # those that have answered before, and under Kubernetes also those that have never started.
+        expr: up == 0 and on (job, instance) (present_over_time(kvside_info[1d]) or up{container="kvside"})
         for: 2m
         labels: {severity: critical}
         annotations:
