@@ -86,9 +86,18 @@ void Serves::take_finished(uint64_t transfer, uint64_t channel) {
   if (serve != lent.end()) open->second.left.splice(open->second.left.end(), lent, serve);
 }
 
+size_t Serves::Channel::unsent_ranges() const {
+  size_t count = 0;
+  for (const std::list<Serve>* serves : {&queued, &sending}) {
+    for (const Serve& serve : *serves) count += serve.ranges.capacity();
+  }
+  return count;
+}
+
 void Serves::start(const Asked& ask, uint64_t tag, std::vector<Range> ranges) {
   Channel& channel = channels_[ask.channel];
-  if (channel.size() >= kServesPerChannelMax || total_bytes(ranges) != ask.bytes) {
+  if (channel.size() >= kServesPerChannelMax || total_bytes(ranges) != ask.bytes ||
+      (channel.unsent_ranges() + ranges.capacity()) * sizeof(Range) > kRangeBytesPerChannelMax) {
     return refuse(ask.channel, ask.transfer);
   }
   const bool is_behind = std::ranges::find(channel.sending, tag, &Serve::tag) != channel.sending.end();
@@ -149,6 +158,7 @@ void Serves::take_turn(uint64_t id, Channel& channel) {
   const auto successor = std::ranges::find(channel.queued, serve.tag, &Serve::tag);
   if (successor != channel.queued.end()) sending.splice(sending.end(), channel.queued, successor);
   if (!serve.wants_confirmation) return sending.pop_front();
+  serve.ranges = std::vector<Range>();
   std::list<Serve>& waiting = serve.is_one_sided && serve.size != 0 ? channel.lent : channel.leaving;
   waiting.splice(waiting.end(), sending, sending.begin());
 }

@@ -7,6 +7,9 @@
 
 namespace kvside::ucx {
 
+// The most memory that the lists of ranges can take, for the asks of one channel that are not served yet.
+constexpr size_t kRangeBytesPerChannelMax = size_t{256} << 20U;
+
 // The owner's side of transfers. The tags on one channel take turns, a fragment each, so a large one delays no other.
 class Serves {
  public:
@@ -50,6 +53,7 @@ class Serves {
     [[nodiscard]] size_t size() const {
       return queued.size() + sending.size() + leaving.size() + lent.size() + left.size();
     }
+    [[nodiscard]] size_t unsent_ranges() const;
   };
 
   [[nodiscard]] bool is_secret(std::string_view shown) const;

@@ -210,7 +210,7 @@ TEST(LongPrompt, APrefixPastTheLimitOfOneLockIsCutWithAShortfall) {
   there.store({keys.begin(), keys.begin() + kFitting + 5}, 1);
   const auto borrowed = views(keys);
   const auto query_of = [&](const std::vector<kvs_namespace*>& spaces) {
-    return kvs_query{sizeof(kvs_query), 0, spaces.data(), spaces.size(), borrowed.data(), borrowed.size()};
+    return kvs_query{sizeof(kvs_query), 0, spaces.data(), spaces.size(), borrowed.data(), borrowed.size(), 120'000};
   };
   const std::vector near_spaces(kRanks, here.space()), far_spaces(kRanks, there.space());
   const auto lock = [&](const Client& client, const kvs_query& query) {

@@ -31,9 +31,9 @@ class ClusterIndex final : public PeerDirectory, Observer {
 
  private:
   struct Awaited {
-    uint64_t search;
+    uint64_t search = 0;
     Time deadline;
-    bool is_chain;
+    bool is_chain = false;
   };
 
   void stored(Slot slot, const Arrival& /*arrival*/) override { tell(hint_at(slot), true); }

@@ -106,7 +106,7 @@ void Peers::reload_keys(Time now) {
   }
 }
 
-const PeerAuth::Pass* Peers::authenticate(const Caller& caller) {
+const PeerAuth::Pass* Peers::authenticate(const Caller& caller) const {
   return auth ? &auth->check(server.caller_user(caller), caller.host()) : nullptr;
 }
 

@@ -49,7 +49,7 @@ class Peers {
  private:
   ucx::Engine make_engine(const Config& config, const Place& place, std::span<char> arena);
   // Null in a cluster with no key. Throws KVS_DENIED if the caller's key has been withdrawn.
-  const PeerAuth::Pass* authenticate(const Caller& caller);
+  const PeerAuth::Pass* authenticate(const Caller& caller) const;
   void greet(const Request& hello, const Caller& caller);
   bool take_news();
 

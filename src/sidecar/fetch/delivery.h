@@ -31,10 +31,10 @@ class Delivery {
   struct Item {
     enum class State { kFlying, kLanded, kFailed };
 
-    uint32_t entry;
-    Source* source;
-    uint64_t identity;
-    Slot slot;  // Pinned until the object is committed, or its transfer has ended.
+    uint32_t entry = 0;
+    Source* source = nullptr;
+    uint64_t identity = 0;
+    Slot slot = kNoSlot;  // Pinned until the object is committed, or its transfer has ended.
     State state = State::kFlying;
   };
   struct Transfer {

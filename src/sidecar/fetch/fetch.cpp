@@ -13,13 +13,13 @@ bool is_active(const Window& window) {
 
 }  // namespace
 
-Fetch::Fetch(uint64_t id, Hold& lease, Fetches& fetches, const Caller& caller, const Query& query, FetchSources sources,
+Fetch::Fetch(uint64_t id, Hold& lease, Fetches& fetches, Caller caller, const Query& query, FetchSources sources,
              Time deadline)
     : Job(id, lease.id()),
-      caller_(caller),
       spaces_(query.spaces.begin(), query.spaces.end()),
       goal_{fetches, *this, lease, {spaces_, query.keys, query.each, query.peek}, std::move(sources), deadline},
       first_shortfall_(lease.shortfall) {
+  started_by = std::move(caller);
   lease.origins.resize(lease.entries.size());
   final_keys_ = next_key_ = (std::ranges::find(lease.entries, kNoSlot) - lease.entries.begin()) / spaces_.size();
   scanned_keys_ = query.each ? query.keys.size() : final_keys_;
@@ -198,7 +198,7 @@ void Fetch::cancel(Time now) {
 
 void Fetch::finish() {
   phase_ = Phase::kEnded;
-  goal_.lease.shortfall = has_misses_ ? shortfall_ : caller_.request().cut ? KVS_LIMIT : KVS_OK;
+  goal_.lease.shortfall = has_misses_ ? shortfall_ : started_by->request().cut ? KVS_LIMIT : KVS_OK;
   if (goal_.lease.shortfall != KVS_OK) ++goal_.fetches.counters.shortfalls;
 }
 

@@ -10,14 +10,13 @@
 #include <list>
 
 #include "sidecar/fetch/window.h"
-#include "sidecar/loop/request_server.h"
 
 namespace kvside {
 
 class Fetch final : public Job {
  public:
   // `lease` has what Store::lock() found for `query`. The query's keys lie in the request of `caller`.
-  Fetch(uint64_t id, Hold& lease, Fetches& fetches, const Caller& caller, const Query& query, FetchSources sources,
+  Fetch(uint64_t id, Hold& lease, Fetches& fetches, Caller caller, const Query& query, FetchSources sources,
         Time deadline);
 
   void start(Time now) { tick(now); }
@@ -52,7 +51,6 @@ class Fetch final : public Job {
   void stop(kvs_status why, Time now);
   void finish();
 
-  Caller caller_;
   std::vector<NamespaceId> spaces_;
   FetchGoal goal_;
   Phase phase_ = Phase::kPulling;

@@ -206,6 +206,7 @@ void QueueVerbs::bind(const Request& request, const Caller& caller) {
   }
   Hold& task = store_.get(id, HoldKind::kTask);
   task.verb = request.verb;
+  if (Job* job = jobs_.running(id)) job->started_by = caller;
   send_task(caller, &task, 0);
 }
 

@@ -5,10 +5,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
-#include "protocol/messages.h"
-#include "sidecar/loop/latency.h"
-#include "sidecar/loop/reactor.h"
+#include "sidecar/loop/request_server.h"
 #include "sidecar/store/holds.h"
 #include "ucx/wire.h"
 
@@ -50,6 +49,8 @@ class Job {
   [[nodiscard]] HoldId hold_id() const { return hold_id_; }
 
   uint64_t parent = 0;  // A job that is woken whenever this one has made progress.
+  // A job keeps about as much as its request names, so the request counts against its connection until the job goes.
+  std::optional<Caller> started_by;
 
  private:
   friend class Jobs;

@@ -23,8 +23,8 @@ struct NodeParts {
   RequestServer& server;  // For local clients.
   QueueManager& manager;
   LockCounters& counters;
-  Peers* peers;  // Null without --listen, and so is the cluster.
-  Cluster* cluster;
+  Peers* peers = nullptr;  // Null without --listen, and so is the cluster.
+  Cluster* cluster = nullptr;
   Time started;
 };
 

@@ -105,7 +105,11 @@ Links::All::iterator Links::erase(All::iterator link) {
 
 void Links::check(Time now) {
   // A job that hears of a lost link may open another.
-  for (size_t index = 0; index < links_.size(); ++index) LinkRef(links_[index].get())->tick(now);
+  std::vector<LinkRef> due;
+  for (const auto& link : links_) {
+    if (now >= link->deadline()) due.emplace_back(link.get());
+  }
+  for (const LinkRef& link : std::exchange(due, {})) link->tick(now);
   for (auto next = links_.begin(); next != links_.end();) {
     const Link& link = **next;
     const bool is_up = link.state() == Link::State::kUp;

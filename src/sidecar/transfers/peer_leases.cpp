@@ -196,6 +196,7 @@ void PeerLeases::open(const Request& request, const Caller& caller, Time now) {
   fault("peer.open");
   auto wait = peer_limits_.wait(request.session);
   const HoldId id = request.target != 0 ? renew(request, now) : start_open(request, now);
+  if (request.target == 0) leases_.at(id).opened_by = caller;
   jobs_.await(id, 0, answer_within(request), [this, id, caller, wait = std::move(wait)] {
     if (jobs_.running(id) != nullptr) return caller.reply({.status = KVS_RUNNING});
     const auto lease = leases_.find(id);
@@ -235,7 +236,9 @@ void PeerLeases::serve(ucx::Asked ask) {
   if (fault("serve.asked") || found == leases_.end()) return engine_.refuse(ask);
   auto& [id, lease] = *found;
   if (lease.side && std::ranges::max(read_request->entries) >= lease.layers_ready) {
-    return lease.waiting.size() < kWaitingAsksMax ? lease.waiting.push_back(std::move(ask)) : engine_.refuse(ask);
+    const bool may_wait = lease.layers_ready < KVS_LAYERS_MAX && read_request->entries.size() <= KVS_LAYERS_MAX &&
+                          lease.waiting.size() < kWaitingAsksMax;
+    return may_wait ? lease.waiting.push_back(std::move(ask)) : engine_.refuse(ask);
   }
   std::vector<ucx::Range> ranges;
   try {

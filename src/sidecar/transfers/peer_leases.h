@@ -43,6 +43,7 @@ class PeerLeases {
     std::optional<Selection> side;
     uint64_t layers_ready = KVS_LAYERS_MAX;
     std::vector<ucx::Asked> waiting;
+    std::optional<Caller> opened_by;  // An open side counts against its connection.
   };
 
   void lock(const Request& request, const Caller& caller, Time now);

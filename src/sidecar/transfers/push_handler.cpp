@@ -75,6 +75,7 @@ void PushHandler::take_part(const Caller& caller, Time now) {
                              std::move(into), now + kNoTimeout);
   };
   receive.take(std::move(part), pull);
+  if (Job* job = jobs_.running(hold.id())) job->started_by = caller;
 }
 
 Address address_of(const Caller& caller) {

@@ -9,7 +9,7 @@ Sliced on_remove(const NodeParts& node, const Request& request, Caller caller) {
   node.removals.check_room();
   // The reply sums up the removals of all slices.
   struct Total {
-    size_t slices_left;
+    size_t slices_left = 0;
     uint64_t objects = 0;
     std::string error;
   };

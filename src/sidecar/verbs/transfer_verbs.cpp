@@ -50,6 +50,7 @@ TransferVerbs::TransferVerbs(const NodeParts& node, Reactor& reactor, std::span<
       if (store_.repeated(id, HoldKind::kTask) == nullptr) (this->*start)(id, request, Clock::now());
       Hold& task = store_.get(id, HoldKind::kTask);
       task.verb = request.verb;
+      if (Job* job = jobs_.running(id)) job->started_by = caller;
       send_task(caller, &task, 0);
     });
   };
