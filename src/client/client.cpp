@@ -201,7 +201,8 @@ kvs_id kvs_client::acquire(Request& request, const std::function<void(Answer&)>&
   bool may_hold = true;
   try {
     Answer answer = ask_to_hold(request);
-    may_hold = answer.was_resent;
+    // A sidecar may also refuse to queue the reply to a request that it has carried out.
+    may_hold = answer.was_resent || answer.reply.status == KVS_LIMIT;
     answer.check();
     may_hold = true;
     keep(answer);

@@ -100,6 +100,38 @@ TEST(Failover, APrefixOnAPeersDiskComesWholeThroughItsSmallArena) {
   EXPECT_TRUE(settles(far));
 }
 
+TEST(Failover, EachObjectComesFromAPeersDiskAlsoBeforeOnesInItsArena) {
+  const Port near_port, far_port;
+  DiskNode far(patient_peer_flags("2MiB", far_port, {}));
+  DiskNode::store(Client(far.dir()), kKeys, kBlock);
+  far.reboot();
+  const Client owner(far.dir());
+  const Lease last = owner.lock({kKeys.back()});
+  ASSERT_EQ(last.hits(), 1);
+  const Sidecar near(patient_peer_flags("8MiB", near_port, {&far_port}));
+  const Client client(near.dir());
+  EXPECT_TRUE(holds_patterns(client.lock(kKeys, KVS_QUERY_EACH), kKeys, kBlock));
+}
+
+TEST(Failover, AnyKeyThatADeadPeerMayHaveIsAShortfallAndIsCounted) {
+  const Port near_port, far_port, dead_port;
+  const Sidecar far(patient_peer_flags("8MiB", far_port, {}));
+  Sidecar near(patient_peer_flags("8MiB", near_port, {&far_port, &dead_port}));
+  Client(far.dir()).store(Words(kKeys.begin() + 1, kKeys.end()), kBlock);
+  const Client client(near.dir());
+  const kvs_lock_result result = client.lock(kKeys, KVS_QUERY_EACH).result();
+  EXPECT_EQ(result.hits, kKeys.size() - 1);
+  EXPECT_EQ(result.shortfall, KVS_PEER_FAILED);
+
+  // With every peer away, a lock starts no fetch.
+  near.flags = patient_peer_flags("8MiB", near_port, {&dead_port});
+  near.restart();
+  for (int locks = 1; locks <= 3; ++locks) {
+    EXPECT_EQ(client.lock(kKeys).result().shortfall, KVS_PEER_FAILED);
+    EXPECT_EQ(client.stat("shortfalls"), locks);
+  }
+}
+
 TEST(Failover, ALinkComesUpWhenItsPeerStartsLater) {
   const Port early_port, late_port;
   const Sidecar early(patient_peer_flags("1MiB", early_port, {&late_port}));

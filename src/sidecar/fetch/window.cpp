@@ -166,7 +166,12 @@ void Window::take_local() {
   for (size_t index = 0; index < found.size(); ++index) {
     if (found[index] != kNoSlot && wanted_.held()[first + index] == kNoSlot) hold(first + index, found[index]);
   }
-  while (final_keys_ < wanted_.keys.size() && goal_.is_whole(final_key())) ++final_keys_;
+  pass_whole_keys(wanted_.keys.size());
+}
+
+// A miss becomes final only with the window's end: a later round may still bring it, or learn why it is missing.
+void Window::pass_whole_keys(size_t end) {
+  while (final_keys_ < end && goal_.is_whole(final_key())) ++final_keys_;
 }
 
 // A key counts as pulled if any of its objects needed a peer.
@@ -198,11 +203,11 @@ bool Window::has_other_sources() const {
 }
 
 bool Window::commit(bool is_alone, Time now) {
-  const bool may_retry = has_other_sources(), stops_at_failure = !may_retry && !goal_.query.each;
+  const bool stops_at_failure = !has_other_sources() && !goal_.query.each;
   const bool has_moved = delivery_->commit([this](size_t entry, Slot slot) { hold(entry, slot); }, stops_at_failure);
   const std::optional<size_t> pending = delivery_->pending_key(), failed = delivery_->failed_key();
   if (failed) is_covered_ = false;
-  if (pending) final_keys_ = std::min(*pending, may_retry ? failed.value_or(*pending) : *pending);
+  if (pending) pass_whole_keys(*pending);
   if (failed && stops_at_failure) {
     end(now);
   } else if (pending || delivery_->is_transferring()) {

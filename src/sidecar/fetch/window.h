@@ -60,6 +60,7 @@ class Window {
   bool commit(bool is_alone, Time now);
   void end_round(bool is_alone, Time now);
   void take_local();
+  void pass_whole_keys(size_t end);
   void hold(size_t entry, Slot slot);
 
   FetchGoal& goal_;

@@ -1,5 +1,7 @@
 #include "sidecar/loop/jobs.h"
 
+#include <boost/scope_exit.hpp>
+
 namespace kvside {
 namespace {
 
@@ -43,23 +45,19 @@ Job& Jobs::add(std::unique_ptr<Job> job, Time now) {
 void Jobs::run(Job& job, const Step& step) {
   const size_t before = job.final_items();
   const bool had_ended = job.has_ended(), is_nested = std::exchange(is_in_step_, true);
-  try {
-    step(job);
-  } catch (...) {
-    is_in_step_ = is_nested;
-    throw;
-  }
+  BOOST_SCOPE_EXIT_ALL(&) { is_in_step_ = is_nested; };
+  step(job);
   if (job.can_go()) {
     finished_.push_back(job.id());
     schedule();
   }
   if (!had_ended && (job.has_ended() || job.final_items() != before)) note_progress(job);
   if (is_nested) return;
-  for (; !queued_.empty(); queued_.pop_front()) {
-    if (const auto found = by_id_.find(queued_.front().first); found != by_id_.end())
-      run(*found->second, queued_.front().second);
+  while (!queued_.empty()) {
+    const auto [id, next] = std::move(queued_.front());
+    queued_.pop_front();
+    if (const auto found = by_id_.find(id); found != by_id_.end()) run(*found->second, next);
   }
-  is_in_step_ = false;
 }
 
 void Jobs::note_progress(Job& job) {

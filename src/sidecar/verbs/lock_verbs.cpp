@@ -93,13 +93,14 @@ void fetch_the_rest(const NodeParts& node, Hold& lease, const Query& query, cons
   const Time now = Clock::now();
   const bool asks_peers = !request.local && node.cluster != nullptr;
   FetchSources sources{.disk = node.fetches.can_use_disk(query, lease.shortfall, now)};
-  if (node.jobs.is_full()) {
-    if (asks_peers || sources.disk) lease.shortfall = KVS_LIMIT;
-    return;
+  const bool is_full = node.jobs.is_full();
+  if (is_full && (asks_peers || sources.disk)) lease.shortfall = KVS_LIMIT;
+  if (!is_full && asks_peers) node.cluster->add_sources(sources, lease.shortfall, now);
+  if (!is_full && (sources.disk || sources.peers != nullptr)) {
+    node.jobs.start<Fetch>(lease, now, node.fetches, caller, query, std::move(sources), now + time_for(request));
+  } else if (lease.shortfall != KVS_OK) {
+    ++node.fetches.counters.shortfalls;
   }
-  if (asks_peers) node.cluster->add_sources(sources, lease.shortfall, now);
-  if (!sources.disk && sources.peers == nullptr) return;
-  node.jobs.start<Fetch>(lease, now, node.fetches, caller, query, std::move(sources), now + time_for(request));
 }
 
 // A prefetch is a lock whose lease belongs to the sidecar, and ends with its fetch.

@@ -26,8 +26,8 @@ Sliced send_reservation(const NodeParts& node, HoldId id, Caller caller) {
 Sliced on_reserve(const NodeParts& node, const Request& request, Caller caller) {
   Store& store = node.store;
   if (request.keys.size() > kChangesPerSlice) co_await kNextSlice;
-  // The room of a large lease that has just ended may be needed.
-  while (store.holds.unpin_slice()) co_await kNextSlice;
+  // The room of a session or a large lease that has just ended may be needed.
+  while (release_ended_sessions(node) || store.holds.unpin_slice()) co_await kNextSlice;
   const HoldId id = node.sessions.new_hold(request);
   if (node.peers != nullptr && store.holds.find(id) == nullptr) node.peers->role.check_takes_work();
   if (request.namespaces.size() != 1) throw Error(KVS_INVALID, "reserve takes one namespace");
