@@ -114,8 +114,7 @@ spec:
             - --listen=[$(POD_IP)]:7070
             - --peer=engine-peers:7070
             - --cluster-key=/etc/kvside-key/cluster.key
-            - --transport=tcp
-            - --ucx-port=7071
+            - --transport=curve
             - --http=[$(POD_IP)]:7090
           env:
             - {name: KVSIDE_DIR, value: /kvside/cache}

@@ -15,8 +15,8 @@ overhead: 2GiB
 # The sidecar's CPU request. It gets no limit, since a throttled sidecar delays every engine.
 cpu: 2
 
-# tcp, curve or rdma. The default is tcp behind the network policy, and curve with no policy or on the host's network.
-transport: ""
+# curve, tcp or rdma. The last two are faster, but encrypt nothing, and only the network can guard their ports.
+transport: curve
 # More flags of kvsided, with no dashes in front: {eviction: lru, small-pages: true, operator: [ID, ID]}.
 settings: {}
 # More for the sidecar's container, in Kubernetes' own forms. `devices` are resources: {rdma/hca_shared_devices_a: 1}.

@@ -41,8 +41,8 @@ args:
   - --listen=[$(POD_IP)]:7070
   - --peer={{ .Release.Name }}-peers:7070
   - --cluster-key=/etc/kvside-key/cluster.key
-  - --transport={{ include "kvside.transport" . }}
-  {{- if ne (include "kvside.transport" .) "curve" }}
+  - --transport={{ .Values.transport }}
+  {{- if ne .Values.transport "curve" }}
   - --ucx-port=7071
   {{- end }}
   - --http=[$(POD_IP)]:7090

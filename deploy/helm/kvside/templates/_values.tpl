@@ -41,12 +41,6 @@
 {{- include "kvside.quantity" (add $arena (div $arena 512) $overhead) }}
 {{- end }}
 
-{{/* UCX cannot guard its own ports, so it is the default only where the policy does. */}}
-{{- define "kvside.transport" -}}
-{{- $onHost := and (eq .Values.layout "daemonset") .Values.daemonset.hostNetwork }}
-{{- .Values.transport | default (and .Values.networkPolicy.enabled (not $onHost) | ternary "tcp" "curve") }}
-{{- end }}
-
 {{- define "kvside.image" -}}
 {{ required "set image to the image that you built from deploy/Containerfile" .Values.image | toJson }}
 {{- end }}
