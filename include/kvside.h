@@ -273,6 +273,9 @@ typedef struct kvs_mapping {
 KVS_API kvs_status kvs_hold_mapping(kvs_client* client, kvs_id id, const kvs_mapping** out);
 /* Before or after its client is closed. NULL is allowed. */
 KVS_API void kvs_release_mapping(const kvs_mapping* mapping);
+/* A third view of a held mapping's bytes, for reading and writing, into which no object or slot points. Register this
+ * one with a device: CUDA refuses another library's copy of a range that lies in two registrations. NULL for NULL. */
+KVS_API void* kvs_device_view(const kvs_mapping* mapping);
 
 /* ---- Paged caches ---- */
 

@@ -248,6 +248,10 @@ void kvs_release_mapping(const kvs_mapping* mapping) {
   if (held != nullptr && held->process == getpid()) delete held;
 }
 
+void* kvs_device_view(const kvs_mapping* mapping) {
+  return mapping != nullptr ? static_cast<const HeldMapping*>(mapping)->arena->device_view() : nullptr;
+}
+
 // ---- Housekeeping ----
 
 kvs_status kvs_remove(kvs_client* client, kvs_namespace* space, const kvs_bytes* keys, size_t key_count,

@@ -36,8 +36,9 @@ Arena::Arena(const Fd& file, uint64_t id, uint64_t size, uint32_t flags)
       size_(size),
       is_sparse_((flags & KVS_CONNECT_SPARSE) != 0),
       for_reading_(file, Access::kRead),
-      for_writing_(file, Access::kWrite) {
-  if (std::min(for_reading_.mapping.size(), for_writing_.mapping.size()) < size) {
+      for_writing_(file, Access::kWrite),
+      for_devices_(file, Access::kWrite) {
+  if (std::min({for_reading_.mapping.size(), for_writing_.mapping.size(), for_devices_.size()}) < size) {
     throw Error(KVS_CORRUPT, "the arena's file is shorter than the {} bytes that the sidecar names", size);
   }
   if ((flags & KVS_CONNECT_PREFAULT) != 0) {

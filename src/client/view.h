@@ -22,6 +22,8 @@ class Arena {
     return {for_reading_.mapping.data(), for_writing_.mapping.data(), size_};
   }
 
+  [[nodiscard]] char* device_view() const { return for_devices_.data(); }
+
   // These throw if the extent is not inside the arena.
   [[nodiscard]] const char* readable(const Extent& extent) const;
   [[nodiscard]] char* writable(const Extent& extent) const;
@@ -46,6 +48,7 @@ class Arena {
   bool is_sparse_;
   Window for_reading_;
   Window for_writing_;
+  Mapping for_devices_;
 };
 
 // The arena and the index of one incarnation of the sidecar.

@@ -61,7 +61,7 @@ void Queue::copy(Direction direction, const Window& window, const Moves& moves,
     first_moves.push_back(moves_.size());
     moves_.insert(moves_.end(), of_group.begin(), of_group.end());
   }
-  if (!moves_.empty()) begin(direction);
+  if (!moves_.empty()) begin();
   for (uint32_t layer = 0; layer < geometry_.layers.size(); ++layer) {
     for (const Geometry::Step& step : geometry_.layers[layer]) {
       if (moves[step.group].empty()) continue;

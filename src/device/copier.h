@@ -45,7 +45,7 @@ class Queue {
   // These last until the next copy().
   [[nodiscard]] std::span<const Move> all_moves() const { return moves_; }
   // Comes before the jobs of a copy(), if there are any.
-  virtual void begin(Direction /*direction*/) {}
+  virtual void begin() {}
   // The job's pointers are the host's.
   virtual void run(const Job& job, Direction direction, const Window& window) = 0;
   virtual void end_layer(uint32_t layer) = 0;
@@ -60,7 +60,7 @@ class Queue {
 class Copier {
  public:
   virtual ~Copier() = default;
-  // Any thread may call this one. It does not wait, not even for the end of `predecessor`, which it drops.
+  // Any thread may call this one. A new window drops `predecessor` in the background.
   virtual std::shared_ptr<const Window> open(const kvs_mapping& mapping, std::shared_ptr<const void> predecessor) = 0;
   virtual std::unique_ptr<Queue> make_queue(void* stream) = 0;
 };

@@ -94,7 +94,7 @@ class CudaQueue final : public Queue {
   }
 
  private:
-  void begin(Direction /*direction*/) override {
+  void begin() override {
     is_known_idle_ = false;
     if (gpu_moves_ != nullptr) expect(cudaFreeAsync(std::exchange(gpu_moves_, nullptr), stream_), "free a list");
   }

@@ -12,11 +12,12 @@ inline void expect(cudaError_t error, const char* what) {
   throw std::runtime_error(std::string("CUDA cannot ") + what + ": " + cudaGetErrorString(error));
 }
 
-// The relaxed mode keeps this thread's calls from spoiling a graph that the engine is capturing on another.
+// The GPU comes first: any other call of a new thread would make a context on GPU 0, with hundreds of MB. The relaxed
+// mode keeps this thread's calls from spoiling a graph that the engine is capturing on another.
 inline cudaError_t try_to_enter(int gpu) {
+  const cudaError_t error = cudaSetDevice(gpu);
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  const cudaError_t error = cudaThreadExchangeStreamCaptureMode(&mode);
-  return error != cudaSuccess ? error : cudaSetDevice(gpu);
+  return error != cudaSuccess ? error : cudaThreadExchangeStreamCaptureMode(&mode);
 }
 
 inline void enter(int gpu) { expect(try_to_enter(gpu), "use the GPU"); }

@@ -41,10 +41,11 @@ std::shared_ptr<Registration> Registration::of(const kvs_mapping& mapping, int g
   return registration;
 }
 
-// Both directions go through the writable view: to pin the same pages twice would gain nothing.
 Registration::Registration(const kvs_mapping& mapping, int gpu, std::shared_ptr<const void> predecessor,
                            std::shared_future<void> earlier_end)
-    : Window(mapping.writable, mapping.writable), size_(mapping.size), piece_bytes_(piece_bytes_for(size_)) {
+    : Window(kvs_device_view(&mapping), kvs_device_view(&mapping)),
+      size_(mapping.size),
+      piece_bytes_(piece_bytes_for(size_)) {
   thread_ = std::thread([this, gpu, predecessor = std::move(predecessor), earlier = std::move(earlier_end)]() mutable {
     pthread_setname_np(pthread_self(), "kvside-register");
     predecessor.reset();

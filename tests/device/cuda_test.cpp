@@ -129,6 +129,16 @@ TEST_F(RegistrationTest, ADeviceOpensAtOnceAndACopyWaitsOnlyForItsOwnObjects) {
   EXPECT_TRUE(settles(sidecar_));
 }
 
+TEST_F(RegistrationTest, NoObjectOrSlotLiesInARegisteredRange) {
+  const Engine engine(client_, KVS_DEVICE_CUDA, kTwoLayers);
+  ASSERT_TRUE(registers(engine, kArena, KVS_OK));
+  const kvs_mapping* mapping = nullptr;
+  check(kvs_hold_mapping(client_.get(), 0, &mapping));
+  EXPECT_TRUE(cuda::is_registered(kvs_device_view(mapping)));
+  EXPECT_FALSE(cuda::is_registered(mapping->readable) || cuda::is_registered(mapping->writable));
+  kvs_release_mapping(mapping);
+}
+
 TEST_F(RegistrationTest, AFailureNamesItsCauseAndIsFinalForThatArena) {
   cuda::fail_registration_after(2);
   const Engine engine(client_, KVS_DEVICE_CUDA, kTwoLayers);

@@ -344,17 +344,21 @@ def test_engines_on_one_node_share_the_bound_on_their_locks(start, sidecar):
 def test_requests_go_on_uncached_until_the_arena_is_registered(start, sidecar, monkeypatch):
     tokens = start().ask(PROMPT).tokens
     progress, logged = [1 << 30, 4 << 30], []
+    monkeypatch.setattr("kvside.vllm.scheduler.UNREADY_SECONDS", 3600)
     monkeypatch.setattr("kvside.device.Device.registration", lambda _: tuple(progress))
     monkeypatch.setattr("kvside.vllm.readiness.log.info", lambda text, *values: logged.append(text % values))
     engine, objects = start(), stat(sidecar, "objects")
     assert engine.ask(PROMPT).tokens == tokens
+    assert engine.ask(PROMPT).tokens == tokens
     engine.ask(prompt(3 * BLOCK, seed=1))
     assert engine.counter("kvside_loaded_bytes") == 0 and stat(sidecar, "objects") == objects
+    assert (engine.counter("kvside_locks"), engine.counter("kvside_bypassed_requests")) == (1, 2)
     assert_nothing_is_held(engine, sidecar)
     wait_until(lambda: any("1.0 of 4.0 GiB" in line for line in logged))
 
     progress[0] = progress[1]
     wait_until(lambda: any("registered 4.0 GiB" in line for line in logged))
+    engine.ask(prompt(BLOCK, seed=2))
     answer = engine.ask(PROMPT)
     assert (answer.tokens, answer.cached) == (tokens, WHOLE)
 

@@ -91,6 +91,20 @@ TEST_F(Shrink, ALeaseAtTheEndKeepsItsBytesAndItsMemoryGoesWithIt) {
   EXPECT_TRUE(settles(sidecar_));
 }
 
+TEST_F(Shrink, APinnedObjectMovesAndKeepsItsPin) {
+  client_.store(numbered("first", 30), kBlock);
+  client_.store({"pinned"}, kBlock);
+  ASSERT_EQ(kvctl(sidecar_, {"pin", "pinned"}).status, 0);
+  restart_with("1MiB");
+  EXPECT_EQ(file_bytes(), kMiB);
+  churn(sidecar_, kBlock);
+  EXPECT_TRUE(holds_patterns(client_.lock({"pinned"}), {"pinned"}, kBlock));
+
+  restart_with("4KiB");
+  EXPECT_TRUE(eventually([&] { return file_bytes() == 4 * kKiB; }));
+  EXPECT_TRUE(settles(sidecar_));
+}
+
 TEST_F(Shrink, AnyMixOfSizesStaysWholeThroughKillsInTheMiddle) {
   for (uint32_t seed = 0; seed < 8; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));

@@ -66,6 +66,8 @@ struct Simulation {
   }
 } simulation;
 
+thread_local bool has_chosen_gpu = false;
+
 template <class Body>
 cudaError_t locked(const Body& body) {
   const std::scoped_lock guard(simulation.mutex);
@@ -102,6 +104,10 @@ void pause_registration_after(int pieces) {
 void fail_registration_after(int pieces) {
   locked([&] { simulation.pieces_to_failure = pieces; });
 }
+bool is_registered(const void* address) {
+  const std::scoped_lock guard(simulation.mutex);
+  return simulation.registered_from(address) != 0;
+}
 Counts counts() {
   const std::scoped_lock guard(simulation.mutex);
   return simulation.counts;
@@ -124,8 +130,14 @@ int kvside::device::launch_kernel(const Job& job, Direction direction, void* str
 }
 
 const char* cudaGetErrorString(cudaError_t /*error*/) { return "a simulated error"; }
-cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) { return cudaSuccess; }
+cudaError_t cudaSetDevice(int device) {
+  has_chosen_gpu = true;
+  return device == 0 ? cudaSuccess : cudaErrorInvalidDevice;
+}
+// The real one would make a context on GPU 0, whichever GPU the engine has.
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
+  return has_chosen_gpu ? cudaSuccess : cudaErrorInvalidDevice;
+}
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* ptr) {
   return locked([&] {

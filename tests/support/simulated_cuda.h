@@ -21,6 +21,7 @@ void fail_launch_after(int launches);
 // After this many more pieces, each registration waits. A negative number lets all go on.
 void pause_registration_after(int pieces);
 void fail_registration_after(int pieces);
+bool is_registered(const void* address);
 
 struct Counts {
   size_t registrations = 0, launches = 0, engine_ranges = 0;  // Ever, with the registrations that failed.

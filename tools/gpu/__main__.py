@@ -1,12 +1,13 @@
 """Runs the parts in order, and turns their findings into an exit status."""
 
 import argparse
+import faulthandler
 import sys
 import time
-import traceback
 
 PASSED, WRONG, CANNOT_RUN, SLOW = range(4)
 PARTS = "bytes", "registration", "copies", "model"
+PART_SECONDS_MOST = 150
 
 
 def main() -> int:
@@ -16,30 +17,24 @@ def main() -> int:
     options = parser.parse_args()
     try:
         from . import copies, exactness, model, registration
-        from .rig import Rig, WrongError
+        from .rig import Rig
 
         rig = Rig(options.cpu)
     except (ImportError, RuntimeError) as error:
         print(f"check-gpu: {error}", file=sys.stderr)
         return CANNOT_RUN
 
-    status = PASSED
     with rig:
         for name, part in zip(PARTS, [exactness, registration, copies, model], strict=True):
             if name in (options.only or PARTS):
                 print(f"\n== {name}")
                 began = time.monotonic()
-                try:
+                faulthandler.dump_traceback_later(PART_SECONDS_MOST)  # So that a hang shows its place.
+                with rig.attempt():
                     part.run(rig)
-                except WrongError as error:
-                    print(f"WRONG: {error}")
-                    status = WRONG
-                except Exception:
-                    traceback.print_exc()
-                    status = status or CANNOT_RUN
                 print(f"({time.monotonic() - began:.0f} s)")
     print("", *(f"SLOW: {each}" for each in rig.missed_targets), sep="\n")
-    status = status or (SLOW if rig.missed_targets else PASSED)
+    status = WRONG if rig.is_wrong else CANNOT_RUN if rig.is_incomplete else SLOW if rig.missed_targets else PASSED
     print(["passed", "wrong results", "a part could not run", "right, but slower than a target"][status])
     return status
 

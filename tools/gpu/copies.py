@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from kvside.device import Copy, Device, Layer, Part
 
 from .exactness import capture
-from .rig import GIB, KIB, MIB, Rig, Way, finish, keys_for, load, save
+from .rig import GIB, KIB, MIB, Rig, Way, finish, keys_for, load, require, save
 
 LAYERS, ROUNDS = 32, 5
 # K and V of 16 tokens of Llama-3-8B, on one of 8 ranks, one of 4, one of 2, and one alone.
@@ -29,8 +30,9 @@ def run(rig: Rig) -> None:
         f"{'page':>6} {'way':8}|", *(f"{each:>5} {'ratio':>5} {'GB/s':>5} {'slower':>6} |" for each in ("load", "save"))
     )
     for page_bytes in PAGE_BYTES if rig.has_gpu else PAGE_BYTES[:1]:
-        for way in dict.fromkeys([*rig.ways, None]):
-            measure(rig, memory, pinned, product, page_bytes, way)
+        for way in rig.ways:
+            with rig.attempt():
+                measure(rig, memory, pinned, product, page_bytes, way)
 
 
 def measure(rig: Rig, memory: torch.Tensor, pinned: torch.Tensor, product: "Product", page: int, way: Way) -> None:
@@ -40,15 +42,23 @@ def measure(rig: Rig, memory: torch.Tensor, pinned: torch.Tensor, product: "Prod
     places, blocks = (dice.sample(range(count), count) for _ in range(2))
     # As the vLLM connector does, it puts all tensors in one layer.
     with Device(client, [Layer(list(cache))], copy_with=way) as device:
+        expected = cache.random_(256).clone()
         save(device, stored, [keys[each] for each in places], blocks)
+        cache.zero_()
+        load(device, client.lock(stored, keys), blocks)
+        targets = [blocks[each] for each in places]
+        for layer, wanted in zip(cache, expected, strict=True):
+            require(torch.equal(layer[targets], wanted[blocks]), f"pages of {page} bytes by {way} differ")
 
         def timed_save() -> float:
             seconds = rig.seconds(lambda: save(device, spare, keys, blocks))
             client.flush(spare)
             return seconds
 
-        def start_load(stream: int | None) -> Copy:
-            return device.load(client.lock(stored, keys), [Part(range(count), blocks)], stream=stream)
+        def end_save(copy: Copy) -> None:
+            copy.commit()
+            finish(copy)
+            client.flush(spare)
 
         rounds = [
             (
@@ -60,8 +70,10 @@ def measure(rig: Rig, memory: torch.Tensor, pinned: torch.Tensor, product: "Prod
             for _ in range(ROUNDS)
         ]
         floor_in, ours_in, floor_out, ours_out = (statistics.median(each) for each in zip(*rounds, strict=True))
-        beside_in = product.beside(start_load, finish)
-        beside_out = product.beside(lambda stream: device.save(spare, keys, blocks, stream=stream), Copy.close)
+        beside_in = product.beside(
+            lambda: partial(device.load, client.lock(stored, keys), [Part(range(count), blocks)]), finish
+        )
+        beside_out = product.beside(lambda: partial(device.save, spare, keys, blocks), end_save)
     client.flush(stored)
 
     columns = (
@@ -104,12 +116,12 @@ class Product:
         self._multiply, self._tensors = capture(rig, multiply), (square, result)
         self._stream = torch.cuda.Stream(priority=-1) if rig.has_gpu else None
 
-    def beside(self, start: Callable[[int | None], Copy], end: Callable[[Copy], None]) -> tuple[float, float]:
+    def beside(self, prepare: Callable[[], Callable[..., Copy]], end: Callable[[Copy], None]) -> tuple[float, float]:
         """The medians of the copy's seconds on the GPU, and of the share by which the products were slower meanwhile."""
-        rounds = [self._round(start, end) for _ in range(ROUNDS)]
+        rounds = [self._round(prepare(), end) for _ in range(ROUNDS)]
         return statistics.median(each for each, _ in rounds), statistics.median(each for _, each in rounds)
 
-    def _round(self, start: Callable[[int | None], Copy], end: Callable[[Copy], None]) -> tuple[float, float]:
+    def _round(self, start: Callable[..., Copy], end: Callable[[Copy], None]) -> tuple[float, float]:
         marks = [self._mark()]
 
         def multiply(times: int = 1) -> None:
@@ -121,7 +133,7 @@ class Product:
 
         multiply(2 * self.SETTLING)
         began = self._mark(self._stream)
-        copy = start(self._stream.cuda_stream if self._stream else None)
+        copy = start(stream=self._stream.cuda_stream if self._stream else None)
         multiply()
         while not self._is_queued(copy):
             multiply()

@@ -23,14 +23,16 @@ def run(rig: Rig) -> None:
         near.connect(timeout=60) as client,
         far.connect(timeout=60) as far_client,
     ):
-        for way in dict.fromkeys([*rig.ways, None]):
-            for seed in range(SEEDS):
-                check_layout(rig, client, way, seed)
-            check_stream_order(rig, client, way)
-            check_pull_and_damage(rig, near, client, far_client, way)
-            print(f"{way or 'default'}: {SEEDS} layouts, the order of streams, a pull and a damaged object are right")
-        check_change_of_size(rig, near, client)
-        print("so are the copies after the arena has shrunk and grown back")
+        for way in rig.ways:
+            with rig.attempt():
+                for seed in range(SEEDS):
+                    check_layout(rig, client, way, seed)
+                check_stream_order(rig, client, way)
+                check_pull_and_damage(rig, near, client, far_client, way)
+                print(f"{way or 'default'}: {SEEDS} layouts, the order of streams, a pull and damage are right")
+        with rig.attempt():
+            check_change_of_size(rig, near, client)
+            print("the copies are right after the arena has shrunk and grown back")
     check_digest(rig)
     print("the hash of weights is the same as on the CPU, and follows one bit")
 
@@ -101,6 +103,22 @@ def check_stream_order(rig: Rig, client: kvside.Client, way: Way) -> None:
             finish(loading)
             require(torch.equal(torch.stack(seen), fresh), f"a copy by {way} ran out of order with torch's stream")
 
+        # A whole save and a whole load inside a capture, on a stream that the capture does not know.
+        aside, space = torch.cuda.Stream() if rig.has_gpu else None, rig.new_space(client)
+        stream = aside.cuda_stream if aside else None
+
+        def copy_both_ways() -> None:
+            (copy := device.save(space, keys, range(BLOCKS), stream=stream)).commit()
+            finish(copy)
+            finish(
+                device.load(client.lock(space, keys), [Part(range(BLOCKS), range(BLOCKS, 2 * BLOCKS))], stream=stream)
+            )
+
+        cache[:, BLOCKS:] = 0
+        rig.synchronize()
+        capture(rig, step, copy_both_ways)()
+        require(torch.equal(cache[:, BLOCKS:], fresh), f"a copy by {way} during a capture differs")
+
 
 def capture(rig: Rig, work: Callable[[], None], meanwhile: Callable[[], None] = lambda: None) -> Callable[[], None]:
     """`meanwhile` runs inside the capture, in which CUDA forbids many calls to all threads of the process."""
@@ -112,9 +130,11 @@ def capture(rig: Rig, work: Callable[[], None], meanwhile: Callable[[], None] = 
     with torch.cuda.stream(stream):
         work()  # cuBLAS sets itself up for each stream.
         graph.capture_begin()
-        work()
-        meanwhile()
-        graph.capture_end()
+        try:
+            work()
+            meanwhile()
+        finally:
+            graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
     return lambda: graph.replay()
 
@@ -131,7 +151,7 @@ def check_pull_and_damage(rig: Rig, near: kvside.Sidecar, client: kvside.Client,
             room.tensor(0).fill_(0x5A)
             room.commit()
         with (near.dir / "arena").open("r+b") as arena:
-            arena.seek(arena.read().index(b"\x5a" * 512 * KIB))
+            arena.seek(arena.read().index(b"\x5a" * 512 * KIB) + 256 * KIB)
             arena.write(b"\0")
         statuses = device.load(client.lock(space, ["damaged"]), [Part([0], [0])]).wait()
         require(statuses == [kvside.Status.CORRUPT], f"a load by {way} of a damaged object gave {statuses}")

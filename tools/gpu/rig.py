@@ -4,8 +4,9 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Literal
 
@@ -28,7 +29,8 @@ def require(condition: object, otherwise: str) -> None:
 
 
 def finish(copy: Copy) -> None:
-    require(set(copy.wait() or ()) == {kvside.Status.OK}, f"a copy failed: {copy.cause}")
+    if set(copy.wait() or ()) != {kvside.Status.OK}:
+        raise RuntimeError(f"a copy failed: {copy.cause}")
 
 
 class Rig(ExitStack):
@@ -37,8 +39,9 @@ class Rig(ExitStack):
         if not is_small and not (HAS_CUDA and torch.cuda.is_available()):
             raise RuntimeError("torch finds no usable GPU" if HAS_CUDA else "this kvside was built without CUDA")
         self.has_gpu, self.place = not is_small, torch.device("cpu" if is_small else "cuda:0")
-        self.ways: list[Way] = ["engine", "kernel"] if self.has_gpu else [None]
+        self.ways: list[Way] = ["kernel", "engine", None] if self.has_gpu else [None]
         self.missed_targets: list[str] = []
+        self.is_wrong = self.is_incomplete = False
         self._names = itertools.count()
         name = torch.cuda.get_device_name() if self.has_gpu else "the CPU"
         print(f"kvside {kvside.__version__} on {name}, with torch {torch.__version__} and {os.cpu_count()} CPUs")
@@ -48,6 +51,8 @@ class Rig(ExitStack):
         """Of a sidecar with 64 GiB, or with as much as fits."""
         free_memory = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         room = min(shutil.disk_usage("/dev/shm").free, free_memory) * 9 // 10 // GIB * GIB
+        if self.has_gpu and room < 16 * GIB:
+            raise RuntimeError(f"the arena needs 16 GiB, and /dev/shm or the memory has room for {room // GIB}")
         sidecar = self.enter_context(kvside.Sidecar(min(64 * GIB, room) if self.has_gpu else 64 * MIB))
         return self.enter_context(sidecar.connect(timeout=60, sparse=True))
 
@@ -73,6 +78,18 @@ class Rig(ExitStack):
         work()
         self.synchronize()
         return time.perf_counter() - began
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Notes a failure, and lets the other checks go on."""
+        try:
+            yield
+        except WrongError as error:
+            print(f"WRONG: {error}")
+            self.is_wrong = True
+        except Exception:
+            traceback.print_exc()
+            self.is_incomplete = True
 
     def expect_speed(self, is_met: bool, otherwise: str) -> None:
         """The targets are for a GPU."""

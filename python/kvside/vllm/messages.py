@@ -68,6 +68,7 @@ class Step(KVConnectorMetadata):
 class Saved(KVConnectorWorkerMetadata):
     workers: Counter[int]  # For the number of a step, how many have ceased to read the blocks of its saves.
     swapped: set[Adapter]  # A step has computed with another adapter in place of each of these.
+    is_unready: bool = False  # A worker cannot copy yet, or any more.
 
     def aggregate(self, other: "Saved") -> "Saved":
-        return Saved(self.workers + other.workers, self.swapped | other.swapped)
+        return Saved(self.workers + other.workers, self.swapped | other.swapped, self.is_unready or other.is_unready)

@@ -33,6 +33,7 @@ from .watch import Watch
 from .worker import Worker
 
 RETRY_SECONDS = 0.005, 0.2  # The first and the longest pause between the locks of a handover.
+UNREADY_SECONDS = 1.0  # How long a worker's word that it cannot copy holds, if no step follows.
 MODEL_NAME_MAX = 200  # Characters, which leaves a namespace's name within its limit.
 
 
@@ -87,6 +88,7 @@ class Scheduler:
         self._turns = itertools.count()
         self._states: dict[str, State] = {}
         self._step = Step(0)
+        self._unready_until = 0.0
         # By step: the workers yet to end, and the blocks that they read. A reference of ours keeps vLLM from reusing
         # those, whatever becomes of their request. It would also fail a reset of vLLM's cache, so we hold it only
         # while there are requests: with none, no block is handed out.
@@ -171,7 +173,7 @@ class Scheduler:
             self._note(state)
             if state.adapter and state.is_cached:
                 self._step.adapters.add(state.adapter)
-        if self._config.kv_transfer_config.is_kv_producer and self._locks.session.up:
+        if self._config.kv_transfer_config.is_kv_producer and self._is_cache_usable():
             read: list[Any] = []
             for request_id, tokens in output.num_scheduled_tokens.items():
                 self._plan_saves(self._states[request_id], tokens, read)
@@ -190,7 +192,10 @@ class Scheduler:
         for request_id in output.finished_recving or ():
             if (state := self._states.get(request_id)) and state.phase is Phase.LOADING:
                 self._end_load(state, request_id in output.failed_recving)
+        self._unready_until = 0.0
         if isinstance(output.kv_connector_worker_meta, Saved):
+            if output.kv_connector_worker_meta.is_unready:
+                self._unready_until = time.monotonic() + UNREADY_SECONDS
             for adapter in output.kv_connector_worker_meta.swapped:
                 self._distrust(adapter)
             for number, ended in output.kv_connector_worker_meta.workers.items():
@@ -212,6 +217,9 @@ class Scheduler:
         if state.version is None or state.is_mixed or not state.handed_over:
             return None
         return Handover(state.version, state.handed_over, self._locks.address).params()
+
+    def _is_cache_usable(self) -> bool:
+        return self._locks.session.up and time.monotonic() >= self._unready_until
 
     def _settle(self) -> None:
         """Moves to the namespaces of the weights as they are now."""
@@ -285,7 +293,7 @@ class Scheduler:
         if end <= state.start:
             return state.start
         if state.lock is None:
-            if not self._locks.session.up:
+            if not self._is_cache_usable():
                 state.was_bypassed = True
                 return state.start
             state.lock = self._start_lock(state, end)

@@ -185,7 +185,8 @@ class Worker:
 
     def take_saved(self) -> Saved | None:
         saved, swapped, self._saved, self._swapped = self._saved, self._swapped, [], set()
-        return Saved(Counter(saved), swapped) if saved or swapped else None
+        is_unready = self._session.up and not self._readiness.device()
+        return Saved(Counter(saved), swapped, is_unready) if saved or swapped or is_unready else None
 
     def _current_space(self) -> Namespace | None:
         if (space := self._space) and space.name == self._namespace:

@@ -125,6 +125,7 @@ class Objects {
   bool evict_run(Allocator::Block near, uint64_t bytes, Victims victims);
 
   [[nodiscard]] uint64_t bytes_past_capacity(const ObjectRecord& object) const;
+  [[nodiscard]] bool is_held_in_place(Slot slot) const;
   void move_below_capacity(Slot slot, std::span<char> arena);
 
   [[nodiscard]] TenantId pool_for(Slot slot) const;
@@ -148,9 +149,9 @@ class Objects {
   ExpiryList expiry_list_;
   Deadlines own_expiries_;  // Of the objects that came with a time to live. 0 stands for "just used".
   Totals totals_;
-  std::vector<Slot> orphans_;        // Found at start-up in a state that needs a pin.
-  std::vector<Slot> past_capacity_;  // By offset.
-  uint64_t unswept_ = 0;             // Live objects of flushed namespaces.
+  std::vector<Slot> orphans_;  // Found at start-up in a state that needs a pin.
+  std::vector<Slot> past_capacity_;
+  uint64_t unswept_ = 0;  // Live objects of flushed namespaces.
   Slot sweep_cursor_ = 0;
   Slot moving_cursor_ = kNoSlot;
 };

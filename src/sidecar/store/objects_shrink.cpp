@@ -10,11 +10,16 @@ uint64_t Objects::bytes_past_capacity(const ObjectRecord& object) const {
   return end - std::min(end, std::max(object.offset, records_.capacity()));
 }
 
+// An operator's pin keeps an object, but not at one place.
+bool Objects::is_held_in_place(Slot slot) const {
+  return eviction_.pins(slot) > (table_[slot].state == State::kLive && is_kept(slot) ? 1U : 0U);
+}
+
 bool Objects::is_held_past_capacity() {
   std::erase_if(past_capacity_, [&](Slot slot) {
     return table_[slot].state == State::kFree || bytes_past_capacity(table_[slot]) == 0;
   });
-  return std::ranges::any_of(past_capacity_, [&](Slot slot) { return is_held(slot); });
+  return std::ranges::any_of(past_capacity_, [&](Slot slot) { return is_held_in_place(slot); });
 }
 
 uint64_t Objects::compact(std::span<char> arena) {
@@ -25,9 +30,10 @@ uint64_t Objects::compact(std::span<char> arena) {
     evict(slot);
   }
   uint64_t end = records_.capacity();
+  std::ranges::stable_partition(past_capacity_, [&](Slot slot) { return is_held(slot); });
   for (const Slot slot : past_capacity_) {
     const ObjectRecord& object = table_[slot];
-    if (is_held(slot)) {
+    if (is_held_in_place(slot)) {
       end = std::max(end, object.offset + extent_bytes(object.size));
     } else if (object.state == State::kLive) {
       move_below_capacity(slot, arena);
