@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "kvctl/trace_file.h"
+#include "kvctl/replay/trace_file.h"
 #include "support/harness.h"
 
 namespace kvside::test {

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "kvctl/trace_file.h"
+#include "kvctl/replay/trace_file.h"
 #include "support/directory_server.h"
 #include "support/queue_rows.h"
 

@@ -3,7 +3,7 @@
 
 #include <sstream>
 
-#include "kvctl/trace_file.h"
+#include "kvctl/replay/trace_file.h"
 #include "node.h"
 #include "shm/hash.h"
 

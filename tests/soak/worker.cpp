@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "board.h"
-#include "kvctl/blocks.h"
+#include "kvctl/replay/blocks.h"
 #include "mover.h"
 #include "shm/hash.h"
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kvctl/workloads.h"
+#include "kvctl/replay/workloads.h"
 
 namespace kvside::bench {
 

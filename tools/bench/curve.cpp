@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "baselines.h"
-#include "kvctl/trace_file.h"
+#include "kvctl/replay/trace_file.h"
 #include "simulated_cache.h"
 
 namespace kvside::bench {

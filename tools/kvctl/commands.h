@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "connection.h"
-#include "output.h"
+#include "kvctl/connection.h"
+#include "kvctl/output.h"
 
 namespace kvctl {
 

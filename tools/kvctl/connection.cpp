@@ -1,4 +1,4 @@
-#include "connection.h"
+#include "kvctl/connection.h"
 
 #include <kvside_sharing.h>
 

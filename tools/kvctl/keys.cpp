@@ -1,4 +1,4 @@
-#include "keys.h"
+#include "kvctl/keys.h"
 
 #include <algorithm>
 #include <boost/algorithm/hex.hpp>

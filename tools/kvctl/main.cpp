@@ -13,8 +13,8 @@
 #include "base/manual.h"
 #include "base/nearest.h"
 #include "base/size.h"
-#include "commands.h"
-#include "workloads.h"
+#include "kvctl/commands.h"
+#include "kvctl/replay/workloads.h"
 
 namespace kvctl {
 namespace {

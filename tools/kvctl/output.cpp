@@ -1,4 +1,4 @@
-#include "output.h"
+#include "kvctl/output.h"
 
 #include <fmt/format.h>
 

@@ -9,8 +9,8 @@
 #include <filesystem>
 
 #include "base/error.h"
-#include "commands.h"
-#include "keys.h"
+#include "kvctl/commands.h"
+#include "kvctl/keys.h"
 
 namespace kvctl {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "connection.h"
-#include "output.h"
+#include "kvctl/connection.h"
+#include "kvctl/output.h"
 
 namespace kvctl {
 

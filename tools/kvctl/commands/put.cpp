@@ -6,9 +6,9 @@
 
 #include "base/posix.h"
 #include "base/size.h"
-#include "commands.h"
-#include "keys.h"
-#include "progress.h"
+#include "kvctl/commands.h"
+#include "kvctl/keys.h"
+#include "kvctl/progress.h"
 
 namespace kvctl {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "base/posix.h"
 #include "base/size.h"
-#include "commands.h"
-#include "reports.h"
+#include "kvctl/commands.h"
+#include "kvctl/commands/reports.h"
 
 namespace kvctl {
 namespace {

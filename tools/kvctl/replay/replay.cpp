@@ -5,11 +5,11 @@
 
 #include "base/error.h"
 #include "base/size.h"
-#include "blocks.h"
-#include "commands.h"
-#include "keys.h"
-#include "progress.h"
-#include "trace_file.h"
+#include "kvctl/commands.h"
+#include "kvctl/keys.h"
+#include "kvctl/progress.h"
+#include "kvctl/replay/blocks.h"
+#include "kvctl/replay/trace_file.h"
 
 namespace kvctl {
 namespace {

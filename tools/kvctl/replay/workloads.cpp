@@ -1,4 +1,4 @@
-#include "workloads.h"
+#include "kvctl/replay/workloads.h"
 
 #include <algorithm>
 #include <array>

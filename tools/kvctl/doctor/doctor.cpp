@@ -1,5 +1,5 @@
 // kvctl doctor: the checks that ask the sidecar, and the list of all.
-#include "doctor.h"
+#include "kvctl/doctor/doctor.h"
 
 #include <sys/stat.h>
 
@@ -11,8 +11,8 @@
 #include "base/host.h"
 #include "base/posix.h"
 #include "base/size.h"
-#include "commands.h"
-#include "reports.h"
+#include "kvctl/commands.h"
+#include "kvctl/commands/reports.h"
 
 namespace kvctl {
 namespace {

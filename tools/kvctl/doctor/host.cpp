@@ -10,7 +10,7 @@
 
 #include "base/memory.h"
 #include "base/posix.h"
-#include "doctor.h"
+#include "kvctl/doctor/doctor.h"
 
 namespace kvctl {
 namespace {

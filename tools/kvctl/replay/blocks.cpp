@@ -1,4 +1,4 @@
-#include "blocks.h"
+#include "kvctl/replay/blocks.h"
 
 #include <fmt/core.h>
 

@@ -4,7 +4,7 @@
 #include <iosfwd>
 #include <string>
 
-#include "workloads.h"
+#include "kvctl/replay/workloads.h"
 
 namespace kvctl {
 

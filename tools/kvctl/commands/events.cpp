@@ -5,8 +5,8 @@
 #include <iostream>
 
 #include "base/bytes.h"
-#include "commands.h"
-#include "keys.h"
+#include "kvctl/commands.h"
+#include "kvctl/keys.h"
 
 namespace kvctl {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 #include "base/size.h"
-#include "commands.h"
-#include "keys.h"
+#include "kvctl/commands.h"
+#include "kvctl/keys.h"
 
 namespace kvctl {
 

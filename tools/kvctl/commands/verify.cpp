@@ -3,8 +3,8 @@
 #include <sys/resource.h>
 
 #include "base/error.h"
-#include "commands.h"
-#include "progress.h"
+#include "kvctl/commands.h"
+#include "kvctl/progress.h"
 
 namespace kvctl {
 namespace {

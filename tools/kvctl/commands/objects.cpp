@@ -3,8 +3,8 @@
 #include <iostream>
 
 #include "base/error.h"
-#include "commands.h"
-#include "keys.h"
+#include "kvctl/commands.h"
+#include "kvctl/keys.h"
 
 namespace kvctl {
 namespace {

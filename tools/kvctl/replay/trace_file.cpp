@@ -1,4 +1,4 @@
-#include "trace_file.h"
+#include "kvctl/replay/trace_file.h"
 
 #include <fstream>
 #include <iostream>

@@ -1,11 +1,11 @@
 // The commands that ask the sidecar about itself. They print whatever fields it sends, so a newer one needs no change.
-#include "reports.h"
+#include "kvctl/commands/reports.h"
 
 #include <iostream>
 
 #include "base/error.h"
-#include "commands.h"
-#include "keys.h"
+#include "kvctl/commands.h"
+#include "kvctl/keys.h"
 
 namespace kvctl {
 

@@ -5,7 +5,7 @@
 #include <iostream>
 
 #include "base/posix.h"
-#include "commands.h"
+#include "kvctl/commands.h"
 #include "protocol/order.h"
 
 namespace kvctl {
