@@ -30,7 +30,7 @@ uint64_t Objects::compact(std::span<char> arena) {
     evict(slot);
   }
   uint64_t end = records_.capacity();
-  std::ranges::stable_partition(past_capacity_, [&](Slot slot) { return is_held(slot); });
+  std::partition(past_capacity_.begin(), past_capacity_.end(), [&](Slot slot) { return is_held(slot); });
   for (const Slot slot : past_capacity_) {
     const ObjectRecord& object = table_[slot];
     if (is_held_in_place(slot)) {
