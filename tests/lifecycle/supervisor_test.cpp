@@ -129,7 +129,7 @@ TEST_F(Supervise, WaitsForAPortThatIsStillTaken) {
 }
 
 TEST_F(Supervise, AsPid1ItWaitsForAnAddressAndPassesSignalsOn) {
-  const Words isolated{"unshare", "--map-root-user", "--net", "--mount", "--pid", "--kill-child"};
+  const Words isolated{"unshare", "--map-root-user", "--net", "--mount-proc", "--pid", "--kill-child"};
   const auto with = [](Words words, const Words& more) {
     return words.insert(words.end(), more.begin(), more.end()), words;
   };

@@ -84,7 +84,7 @@ class Objects {
   uint64_t compact(std::span<char> arena);
   bool is_held_past_capacity();
 
-  // These are in objects_terms.cpp. A value of 0 takes the term away.
+  // These are in objects_quota_ttl.cpp. A value of 0 takes the term away.
   void set_term(std::string_view name, Term which, uint64_t value);
   // Gives live objects the operator's pin, and returns how many are not kNoSlot. Throws KVS_LIMIT with nothing changed.
   size_t keep(std::vector<Slot> slots);
