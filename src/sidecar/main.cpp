@@ -123,12 +123,12 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Cache
   if (folder != nullptr) needed.push_back(folder->path());
   FileWatch watch(node.reactor, needed);
   if (http) http->phase = Http::Phase::kServing;
-  log(Level::kInfo, "ready in {:?}: {} objects, {} of {} used", paths.dir.native(), store.objects.totals().objects,
-      format_size(store.objects.totals().bytes_used), format_size(config.size));
 
   std::vector<std::filesystem::path> lost;
   {
     Heartbeat heartbeat(pulse);
+    log(Level::kInfo, "ready in {:?}: {} objects, {} of {} used", paths.dir.native(), store.objects.totals().objects,
+        format_size(store.objects.totals().bytes_used), format_size(config.size));
     Time next_shrink = records.arena_bytes() > records.capacity() ? Clock::now() + kShrinkCheckInterval : Time::max();
     for (Time now = Clock::now(); !stopping && (lost = watch.lost(now)).empty(); now = Clock::now()) {
       if (now >= next_shrink) {
