@@ -55,6 +55,8 @@ class Mapping:
     readable: int
     writable: int
     size: int
+    device_view: int
+    """A third view, into which no object or slot points. Register this one with a device."""
 
 
 class Client:

@@ -275,8 +275,8 @@ Ref hold_mapping(const Client& client, kvs_id id) {
   const auto release = [](PyObject* self) {
     kvs_release_mapping(static_cast<const kvs_mapping*>(PyCapsule_GetPointer(self, "kvs_mapping")));
   };
-  return build("NKKn", PyCapsule_New(const_cast<kvs_mapping*>(mapping), "kvs_mapping", release), mapping->readable,
-               mapping->writable, mapping->size);
+  return build("NKKnK", PyCapsule_New(const_cast<kvs_mapping*>(mapping), "kvs_mapping", release), mapping->readable,
+               mapping->writable, mapping->size, kvs_device_view(mapping));
 }
 
 // ---- Housekeeping ----

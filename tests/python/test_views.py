@@ -122,7 +122,8 @@ def test_a_mapping_outlives_its_client_until_it_is_dropped(sidecar, client, leas
     mapping, address = client.mapping(lease), lease.objects()[0].address
     assert mapping == client.mapping() and 0 <= address - mapping.readable < mapping.size
     client.close()
-    assert ctypes.string_at(address - mapping.readable + mapping.writable, VALUE.nbytes) == VALUE.tobytes()
+    for view in mapping.writable, mapping.device_view:
+        assert ctypes.string_at(address - mapping.readable + view, VALUE.nbytes) == VALUE.tobytes()
     del mapping
     assert str(sidecar.dir / "arena") not in Path("/proc/self/maps").read_text()
 
