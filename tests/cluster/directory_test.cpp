@@ -2,6 +2,7 @@
 #include <future>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <sstream>
 
 #include "kvctl/replay/trace_file.h"
 #include "support/directory_server.h"
@@ -201,6 +202,25 @@ TEST(DirectoryTest, ADeadHolderCostsNoHitWhileAnotherLivesAndItsHintsGo) {
   EXPECT_TRUE(reader.comes_to_pull(keys));
   EXPECT_EQ(doomed.sidecar.stop(), 0);
   EXPECT_EQ(server.shards[0].call({"hlen", "kvside1:{00}:nodes"}), "2\n");
+}
+
+// A heartbeat that waited in a broken network can arrive after its sender has given up on the reply.
+TEST(DirectoryTest, ANodeThatRejoinedWithoutHearingSoSendsItsHintsAgain) {
+  const DirectoryServer server;
+  const Shard& shard = server.shards[0];
+  Node holder(server.url(), {"--size", "4MiB", "--peer-timeout", "0.2"});
+  ASSERT_TRUE(holder.settles_among(1));
+  Words late_heartbeat{"hset", "kvside1:{00}:nodes"};
+  std::istringstream entry(shard.call({"hgetall", late_heartbeat[1]}));
+  for (std::string line; std::getline(entry, line);) late_heartbeat.push_back(line);
+  const Node reader(server.url());
+  holder.client->store({"k"}, kBlock);
+  ASSERT_TRUE(eventually([&] { return server.hints() == 1; }));
+  holder.sidecar.process().freeze();
+  ASSERT_TRUE(eventually([&] { return reader.client->lock({"k"}).hits() == 0 && server.hints() == 0; }));
+  ASSERT_EQ(shard.call(late_heartbeat), "1\n");
+  holder.sidecar.process().thaw();
+  EXPECT_TRUE(reader.comes_to_pull({"k"}));
 }
 
 TEST(DirectoryTest, AFrozenDirectoryStopsNeitherLocalServiceNorKnownPeers) {

@@ -140,15 +140,18 @@ void IndexPublisher::run() {
   if (is_up) beat(self, Millis::zero(), lacks_hints);
 }
 
-// Others remove the hints of a node that is no member, so one that joins must send them again.
+// Others remove the hints of a node that is no member, so one that joins must send them again. The beat that joins may
+// be one whose reply was lost, so a gap as long as a member's life counts as a join too.
 bool IndexPublisher::beat(const Member& self, Millis life, bool& lacks_hints) {
   const Valkey::Command command{kMembersPart,
                                 {"EVAL", kBeatScript, "3", members_key(), Valkey::key(kMembersPart, "expiry"),
                                  Valkey::key(kMembersPart, "version"), number_, self.text(),
                                  std::to_string(life.count()), version_, std::to_string(random_id())}};
+  const Time sent = Clock::now();
   const Valkey::Answer answer = std::move(valkey_.run({&command, 1}).front());
   if (!answer || answer->size() < 2) return false;
-  lacks_hints |= (*answer)[0] != "0";
+  lacks_hints |= (*answer)[0] != "0" || Clock::now() >= member_until_;
+  member_until_ = sent + life;
   if (std::exchange(version_, (*answer)[1]) == version_) return true;
   auto members = std::make_shared<Members>();
   for (size_t word = 2; word + 1 < answer->size(); word += 2) {

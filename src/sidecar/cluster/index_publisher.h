@@ -54,6 +54,7 @@ class IndexPublisher {
   // The thread's own.
   Valkey valkey_;
   Millis interval_;
+  Time member_until_;
   std::string number_, version_;
   std::array<std::string, Valkey::kParts> marks_;
   size_t next_part_ = 0;
