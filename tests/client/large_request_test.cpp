@@ -82,6 +82,21 @@ TEST_F(LargeRequests, ASmallRequestOvertakesEachKind) {
     for (size_t key = 0; key < kKeyCount; ++key) unlock.indices.push_back(key);
     return unlock;
   }));
+  EXPECT_TRUE(is_overtaken([&] {
+    Request pin = request("pin");
+    pin.keys.resize(kKeyCount / 4);
+    return pin;
+  }));
+  EXPECT_TRUE(is_overtaken([&] { return request("unpin"); }));
+  ASSERT_EQ(raw_.ask({.verb = "create", .session = 1, .queue = "q"}), KVS_OK);
+  std::string ticket;
+  EXPECT_TRUE(is_overtaken([&] {
+    Request send = request("send");
+    send.queue = "q";
+    send.ticket = ticket = encode(TicketInfo{.id = send.id});
+    return send;
+  }));
+  ASSERT_EQ(raw_.ask({.verb = "destroy", .session = 1, .queue = "q"}), KVS_OK);
   EXPECT_TRUE(is_overtaken([&] { return request("remove"); }));
   EXPECT_TRUE(is_overtaken([&] { return reserve(others_); }));
   EXPECT_TRUE(is_overtaken([&] {
@@ -112,6 +127,16 @@ TEST_F(LargeRequests, SlicesGiveTheSameAnswersAsOneTurnWould) {
     EXPECT_EQ(all.bytes(kKeyCount - 1), pattern(keys_.back(), kObjectBytes));
   }
   EXPECT_EQ(client_.remove(keys_), kKeyCount - 1);
+  EXPECT_TRUE(settles(sidecar_));
+}
+
+TEST_F(LargeRequests, APinPastTheLimitTakesBackItsEarlierSlicesAndNoOtherPin) {
+  Request one = request("pin");
+  one.keys.resize(1);
+  ASSERT_EQ(raw_.ask(one), KVS_OK);
+  EXPECT_EQ(raw_.ask(request("pin")), KVS_LIMIT);
+  ASSERT_EQ(raw_.ask(request("unpin")), KVS_OK);
+  EXPECT_EQ(raw_.reply.count, 1);
   EXPECT_TRUE(settles(sidecar_));
 }
 

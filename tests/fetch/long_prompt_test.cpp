@@ -1,6 +1,7 @@
 // Prompts that a fetch takes in several windows, from real peers and disks.
 #include <nlohmann/json.hpp>
 
+#include "rig/transfer.h"
 #include "sidecar/store/holds.h"
 #include "support/disk_node.h"
 #include "support/queue_rows.h"
@@ -230,6 +231,25 @@ TEST(LongPrompt, APrefixPastTheLimitOfOneLockIsCutWithAShortfall) {
   // A prefix that ends by itself has no shortfall.
   there.remove({keys[7]});
   EXPECT_EQ(lock(there, at_far), std::pair(size_t{7}, KVS_OK));
+}
+
+TEST(LongPrompt, APushOfManySlicesMovesOnlyWhatTheReceiverLacks) {
+  const Words keys = numbered("k", 3 * kEntriesPerSlice);
+  for (const uint32_t flags : {0U, KVS_QUERY_EACH}) {
+    const Port from_port, to_port;
+    const Sidecar from(roomy(patient_peer_flags("16MiB", from_port, {})));
+    const Sidecar to(roomy(patient_peer_flags("16MiB", to_port, {})));
+    const Client sender(from.dir()), receiver(to.dir());
+    sender.store(keys, kObjectBytes);
+    receiver.store(keys, kObjectBytes);
+    const Words lacking{keys[kEntriesPerSlice + 1], keys.back()};
+    ASSERT_EQ(receiver.remove(lacking), 2);
+    EXPECT_EQ(rig::Task::push(sender, sender.query(views(keys), flags, 60'000), to_port.address()).wait().status,
+              KVS_OK);
+    EXPECT_EQ(sender.stat("bytes_served"), 2 * kObjectBytes);
+    EXPECT_TRUE(holds_patterns(receiver.lock(keys), keys, kObjectBytes));
+    EXPECT_TRUE(settles(from) && settles(to));
+  }
 }
 
 }  // namespace

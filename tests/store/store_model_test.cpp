@@ -303,7 +303,9 @@ class StoreModel : Observer {
     Footprint all = pinned_footprint();
     for (const Ref& object : fresh) all.add(object);
     const bool fits = all.bytes <= arena_.size() / 4 && all.records <= node_.records().max_objects() / 4;
-    EXPECT_EQ(status_of([&] { node_->objects.keep(slots); }), fits ? KVS_OK : KVS_LIMIT);
+    std::vector<Slot> kept;
+    EXPECT_EQ(status_of([&] { node_->objects.keep(slots, kept); }), fits ? KVS_OK : KVS_LIMIT);
+    EXPECT_EQ(kept.size(), fits ? fresh.size() : 0);
     for (const Ref& object : fresh) object->is_pinned = fits;
     seen[fits ? "pins" : "refused pins"] += fresh.size();
   }

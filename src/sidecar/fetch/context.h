@@ -73,6 +73,8 @@ struct FetchSources {
   // The number of a ticket at the one peer. The fetch then gets that ticket's objects, even if they were removed there.
   uint64_t ticket = 0;
   PeerLimits* limits = nullptr;  // Set if the lease may be a peer's.
+  // The arena has been searched for so many keys only. The fetch searches it for the rest, and charges `limits`.
+  size_t keys_sought = SIZE_MAX;
 };
 
 }  // namespace kvside

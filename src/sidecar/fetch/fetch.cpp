@@ -22,7 +22,7 @@ Fetch::Fetch(uint64_t id, Hold& lease, Fetches& fetches, Caller caller, const Qu
   started_by = std::move(caller);
   lease.origins.resize(lease.entries.size());
   final_keys_ = next_key_ = (std::ranges::find(lease.entries, kNoSlot) - lease.entries.begin()) / spaces_.size();
-  scanned_keys_ = query.each ? query.keys.size() : final_keys_;
+  scanned_keys_ = query.each ? std::min(query.keys.size(), goal_.sources.keys_sought) : final_keys_;
 }
 
 // ---- Events ----
@@ -82,7 +82,11 @@ bool Fetch::scan() {
   part.each = true;
   size_t entry = scanned_keys_ * goal_.ranks();
   for (const Slot slot : store.find(part)) {
-    if (slot != kNoSlot) store.holds.set(goal_.lease, entry, slot);
+    const bool is_charged = entry / goal_.ranks() < goal_.sources.keys_sought;
+    if (slot != kNoSlot &&
+        (is_charged || goal_.sources.limits->reserve(hold_id(), extent_bytes(store.objects[slot].size)))) {
+      store.holds.set(goal_.lease, entry, slot);
+    }
     ++entry;
   }
   scanned_keys_ += part.keys.size();

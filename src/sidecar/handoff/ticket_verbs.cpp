@@ -13,14 +13,16 @@ Ticket* oldest_waiting(const Queue& queue, const std::string& request) {
   return found != queue.waiting_by_request.end() && found->first.first == request ? found->second : nullptr;
 }
 
+}  // namespace
+
 // Keeps a ticket's objects in place while its sender waits. A repeat of the request shares the hold. If the repeat
 // names other objects, the earlier attempt is given up.
-class Sending {
+class QueueVerbs::Sending {
  public:
-  Sending(Store& store, HoldId id, std::vector<Slot> objects) : store_(store), id_(id), objects_(std::move(objects)) {
+  Sending(Store& store, HoldId id, PinnedEntries& entries)
+      : store_(store), id_(id), objects_(entries.slots().begin(), entries.slots().end()) {
     if (hold() != nullptr) return;
     if (store.repeated(id, HoldKind::kTask) != nullptr) store.release(id);
-    PinnedEntries entries(store.holds, objects_);
     store.add(id, HoldKind::kTask, entries, 1, false, unix_ms()).verb = "send";
   }
   Sending(const Sending&) = delete;
@@ -40,8 +42,6 @@ class Sending {
   HoldId id_;
   std::vector<Slot> objects_;
 };
-
-}  // namespace
 
 uint64_t QueueVerbs::uid_of(const Caller& caller) {
   const std::string_view address = caller.host();
@@ -69,24 +69,31 @@ bool QueueVerbs::is_wanted(HoldId id) const {
   return sessions_.is_alive(id.owner) && !sessions_.find(id.owner)->has_given_up(id.id);
 }
 
-void QueueVerbs::send(HoldId id, const Request& request, const Caller& caller) {
+Sliced QueueVerbs::send(HoldId id, Caller caller) {
+  const Request& request = caller.request();
   TicketInfo info;
   decode(request.ticket, info);
   check_ticket(request, info);
+  if (queues_.state_of(open(caller, request.queue, KVS_ACCESS_WRITE), info.id) != KVS_TICKET_UNKNOWN)
+    co_return caller.reply({});
+  const std::vector<NamespaceId> spaces = store_.open_spaces(request);
+  const Query query{spaces, request.keys, true, true};
+  PinnedEntries entries(store_.holds);
+  while (store_.lock_slice(query, entries)) co_await kNextSlice;
+  if (entries.size() > kEntriesPerSlice) co_await kNextSlice;
+  sessions_.new_hold(request);
   const Queue& queue = open(caller, request.queue, KVS_ACCESS_WRITE);
-  if (queues_.state_of(queue, info.id) != KVS_TICKET_UNKNOWN) return caller.reply({});
   const std::string member = info.member.empty() ? "" : parse_place(info.member);
   if (!member.empty() && queue.note.is_group() && std::ranges::count(queue.note.members, member) == 0) {
     throw Error(KVS_INVALID, "the group {:?} has no member {:?}", queue.note.name, member);
   }
-  const std::vector<NamespaceId> spaces = store_.open_spaces(request);
-  std::vector<Slot> objects = store_.find({spaces, request.keys, true});
+  const std::span<const Slot> objects = entries.slots();
   if (const auto miss = std::ranges::find(objects, kNoSlot); miss != objects.end()) {
     const size_t entry = miss - objects.begin();
     throw Error(KVS_NOT_FOUND, "the key {:?} is not stored on this node, in the namespace {:?}",
                 as_view(request.keys[entry / spaces.size()]), as_view(request.namespaces[entry % spaces.size()]));
   }
-  const auto sending = std::make_shared<const Sending>(store_, id, std::move(objects));
+  const auto sending = std::make_shared<const Sending>(store_, id, entries);
   manager_.await(caller, queue, wait_of(request), [this, caller, sending, info, member](Queue& into, bool is_last) {
     if (queues_.state_of(into, info.id) == KVS_TICKET_UNKNOWN) {
       const Hold* hold = sending->hold();

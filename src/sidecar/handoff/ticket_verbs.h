@@ -13,7 +13,7 @@ class QueueVerbs {
       : manager_(manager), queues_(manager.queues), store_(store), jobs_(jobs), sessions_(sessions) {}
 
   // `id` is that of the hold that the request makes.
-  void send(HoldId id, const Request& request, const Caller& caller);
+  Sliced send(HoldId id, Caller caller);
   void take(HoldId id, const Request& request, const Caller& caller);
   void ack(const Request& request, const Caller& caller);
   void outcome(const Request& request, const Caller& caller);
@@ -26,6 +26,8 @@ class QueueVerbs {
   void time(const Request& request, const Caller& caller);
 
  private:
+  class Sending;
+
   static uint64_t uid_of(const Caller& caller);
   Queue& open(const Caller& caller, std::string_view name, uint32_t access);
   Queue& own(const Caller& caller);

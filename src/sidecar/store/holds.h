@@ -76,6 +76,7 @@ class PinnedEntries {
 
   [[nodiscard]] size_t size() const { return slots_.size(); }
   Slot operator[](size_t index) const { return slots_[index]; }
+  [[nodiscard]] std::span<const Slot> slots() const { return slots_; }
 
  private:
   friend class Holds;

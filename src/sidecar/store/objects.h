@@ -86,8 +86,8 @@ class Objects {
 
   // These are in objects_quota_ttl.cpp. A value of 0 takes the term away.
   void set_term(std::string_view name, Term which, uint64_t value);
-  // Gives live objects the operator's pin, and returns how many are not kNoSlot. Throws KVS_LIMIT with nothing changed.
-  size_t keep(std::vector<Slot> slots);
+  // Gives live objects the operator's pin, and appends those that had none. Throws KVS_LIMIT with nothing changed.
+  void keep(std::span<const Slot> named, std::vector<Slot>& newly_kept);
   // Returns whether it had such a pin.
   bool let_go(Slot slot);
   [[nodiscard]] bool is_kept(Slot live) const { return table_[live].used_unix_s == ObjectRecord::kPinned; }

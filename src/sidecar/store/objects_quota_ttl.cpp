@@ -99,26 +99,25 @@ bool Objects::fit_quota(TenantId id, uint64_t bytes, Victims& for_bytes, Victims
 
 // ---- Pins ----
 
-size_t Objects::keep(std::vector<Slot> slots) {
-  std::erase(slots, kNoSlot);
-  const size_t stored = slots.size();
+void Objects::keep(std::span<const Slot> named, std::vector<Slot>& newly_kept) {
+  std::vector<Slot> slots(named.begin(), named.end());
+  std::erase_if(slots,
+                [&](Slot slot) { return slot == kNoSlot || table_[slot].state != State::kLive || is_kept(slot); });
   std::ranges::sort(slots);
   slots.erase(std::unique(slots.begin(), slots.end()), slots.end());
-  std::erase_if(slots, [&](Slot slot) { return is_kept(slot); });
   uint64_t bytes = totals_.bytes_pinned;
   for (const Slot slot : slots) bytes += extent_bytes(table_[slot].size);
   const uint64_t bytes_max = capacity() / kPinnedShare, objects_max = records_.max_objects() / kPinnedShare;
   if (!slots.empty() && (bytes > bytes_max || totals_.pinned + slots.size() > objects_max)) {
-    throw Error(KVS_LIMIT,
-                "pins on {} objects of {} bytes in all are past the limit of {} objects or {} bytes; unpin some",
-                totals_.pinned + slots.size(), bytes, objects_max, bytes_max);
+    throw Error(KVS_LIMIT, "these pins would go past the limit of {} objects or {} bytes in all; unpin some",
+                objects_max, bytes_max);
   }
   for (const Slot slot : slots) {
     publish(table_[slot].used_unix_s, ObjectRecord::kPinned);
     expiry_list_.erase(slot);
     count_kept(slot, 1);
   }
-  return stored;
+  newly_kept.insert(newly_kept.end(), slots.begin(), slots.end());
 }
 
 bool Objects::let_go(Slot slot) {

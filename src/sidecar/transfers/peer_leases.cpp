@@ -67,8 +67,13 @@ HoldId PeerLeases::grant(const Request& request, bool is_push, Time now) {
 Hold& PeerLeases::grant(const Request& request, const Query& pushed, Time now) {
   const HoldId id = grant(request, true, now);
   // A fetch holds what lies past a gap too.
-  charge(id, store_.find({pushed.spaces, pushed.keys, true}));
-  return store_.lock(id, pushed, unix_ms());
+  const std::vector<Slot> found =
+      store_.find(Query{pushed.spaces, pushed.keys, true}.part(0, keys_per_slice(pushed.spaces.size())));
+  charge(id, found);
+  PinnedEntries entries(store_.holds);
+  store_.lock_slice(pushed, entries);
+  entries.fill_with_misses(pushed.keys.size() * pushed.spaces.size());
+  return store_.add(id, HoldKind::kLease, entries, pushed.spaces.size(), pushed.each, unix_ms());
 }
 
 void PeerLeases::charge(HoldId lease, std::span<const Slot> slots) {

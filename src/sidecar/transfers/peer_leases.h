@@ -20,7 +20,7 @@ class PeerLeases {
 
   // Starts the lease that the request numbers. When that ends, so do the hold and the job that have its id.
   HoldId grant(const Request& request, bool is_push, Time now);
-  // Starts the lease for a push of objects, with a hold on those that are here already.
+  // Starts the lease for a push of objects, with a hold on those of the first slice that are here already.
   Hold& grant(const Request& request, const Query& pushed, Time now);
   // Returns the lease that the request targets.
   HoldId renew(const Request& request, Time now);

@@ -38,8 +38,11 @@ Hold& PushHandler::pull_objects(const Caller& caller, uint64_t ticket, Time now)
   jobs_.check_room();
   const std::vector<NamespaceId> spaces = store_.open_spaces(request);
   const Query query{spaces, request.keys, request.each, true};
-  FetchSources sender{
-      .peers = &shared_, .links = {link_back(caller, now)}, .ticket = ticket, .limits = &shared_.peer_limits};
+  FetchSources sender{.peers = &shared_,
+                      .links = {link_back(caller, now)},
+                      .ticket = ticket,
+                      .limits = &shared_.peer_limits,
+                      .keys_sought = keys_per_slice(spaces.size())};
   Hold& lease = peer_leases_.grant(request, query, now);
   lease.started_us = unix_us();
   if (count_hits(lease.entries, spaces.size()) != request.keys.size())

@@ -37,7 +37,7 @@ void add_queue_verbs(const NodeParts& node, QueueVerbs& verbs) {
   node.server.serve("send", [&node, &verbs](const Request& request, const Caller& caller) {
     const HoldId id = node.sessions.new_hold(request);
     if (node.peers != nullptr) node.peers->role.check_takes_work();
-    verbs.send(id, request, caller);
+    caller.finish(verbs.send(id, caller));
   });
   node.server.serve("take", [&node, &verbs](const Request& /*request*/, const Caller& caller) {
     caller.finish(on_take(node, verbs, caller));

@@ -1,4 +1,4 @@
-// The verbs of docs/sharing.md. Each takes one namespace, and is answered at once.
+// The verbs of docs/sharing.md. Each takes one namespace.
 #include <kvside_sharing.h>
 
 #include "sidecar/verbs/verbs.h"
@@ -10,11 +10,6 @@ Reply set_term_of(Store& store, const Request& request, Term which, uint64_t val
   (void)store.find_space(request);
   store.objects.set_term(as_view(request.namespaces.front()), which, value);
   return {};
-}
-
-std::vector<Slot> slots_named(const Store& store, const Request& request) {
-  const NamespaceId space = store.find_space(request);
-  return store.find({.spaces = {&space, 1}, .keys = request.keys, .each = true});
 }
 
 Reply set_quota(Store& store, const Request& request) {
@@ -39,14 +34,40 @@ Reply set_priority(Store& store, const Request& request) {
   return set_term_of(store, request, Term::kPriority, found - kPriorityNames.begin());
 }
 
-Reply pin_keys(Store& store, const Request& request) {
-  return {.count = store.objects.keep(slots_named(store, request))};
+// Past the limit it pins nothing, so it takes back what its earlier slices did.
+Sliced on_pin(const NodeParts& node, const Request& request, Caller caller) {
+  const std::array spaces{node.store.find_space(request)};
+  const Query query{spaces, request.keys, true, true};
+  Objects& objects = node.store.objects;
+  PinnedEntries found(node.store.holds);
+  while (node.store.lock_slice(query, found)) co_await kNextSlice;
+  std::vector<Slot> kept;
+  std::optional<Error> refusal;
+  for (size_t first = 0; first < found.size() && !refusal; first += kChangesPerSlice) {
+    if (first != 0) co_await kNextSlice;
+    try {
+      objects.keep(found.slots().subspan(first, std::min(kChangesPerSlice, found.size() - first)), kept);
+    } catch (const Error& error) {
+      refusal = error;
+    }
+  }
+  for (size_t index = 0; refusal && index < kept.size(); ++index) {
+    if (index % kChangesPerSlice == 0) co_await kNextSlice;
+    objects.let_go(kept[index]);
+  }
+  refusal ? caller.refuse(*refusal) : caller.reply({.count = count_hits(found.slots(), 1)});
 }
 
-Reply unpin_keys(Store& store, const Request& request) {
+Sliced on_unpin(const NodeParts& node, const Request& request, Caller caller) {
+  const std::array spaces{node.store.find_space(request)};
+  const Query query{spaces, request.keys, true};
   Reply reply;
-  for (const Slot slot : slots_named(store, request)) reply.count += store.objects.let_go(slot) ? 1 : 0;
-  return reply;
+  for (size_t first = 0; first < query.keys.size(); first += kChangesPerSlice) {
+    if (first != 0) co_await kNextSlice;
+    for (const Slot slot : node.store.find(query.part(first, kChangesPerSlice)))
+      reply.count += node.store.objects.let_go(slot) ? 1 : 0;
+  }
+  caller.reply(std::move(reply));
 }
 
 }  // namespace
@@ -60,8 +81,8 @@ void add_sharing_verbs(const NodeParts& node) {
   add("quota", set_quota);
   add("ttl", set_ttl);
   add("priority", set_priority);
-  add("pin", pin_keys);
-  add("unpin", unpin_keys);
+  serve(node, "pin", on_pin);
+  serve(node, "unpin", on_unpin);
 }
 
 }  // namespace kvside

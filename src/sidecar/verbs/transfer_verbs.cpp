@@ -41,27 +41,32 @@ void on_cancel(const NodeParts& node, const Request& request, const Caller& call
 TransferVerbs::TransferVerbs(const NodeParts& node, Reactor& reactor, std::span<char> arena)
     : store_(node.store),
       jobs_(node.jobs),
+      sessions_(node.sessions),
       verifier_(node.fetches.verifier),
       peers_(node.peers),
       copier_(reactor, arena, node.jobs) {
   const auto add = [&](std::string_view verb, void (TransferVerbs::*start)(HoldId, const Request&, Time)) {
-    node.server.serve(verb, [this, &node, start](const Request& request, const Caller& caller) {
-      const HoldId id = node.sessions.new_hold(request);
+    node.server.serve(verb, [this, start](const Request& request, const Caller& caller) {
+      const HoldId id = sessions_.new_hold(request);
       if (store_.repeated(id, HoldKind::kTask) == nullptr) (this->*start)(id, request, Clock::now());
-      Hold& task = store_.get(id, HoldKind::kTask);
-      task.verb = request.verb;
-      if (Job* job = jobs_.running(id)) job->started_by = caller;
-      send_task(caller, &task, 0);
+      reply(id, caller);
     });
   };
   add("transfer", &TransferVerbs::transfer);
   add("receive", &TransferVerbs::receive);
-  add("push", &TransferVerbs::push);
+  node.server.serve("push", [this](const Request& /*request*/, const Caller& caller) { caller.finish(push(caller)); });
   add("link", &TransferVerbs::link);
   add("unlink", &TransferVerbs::unlink);
   serve(node, "progress", on_progress);
   serve(node, "ready", on_ready);
   serve(node, "cancel", on_cancel);
+}
+
+void TransferVerbs::reply(HoldId task, const Caller& caller) {
+  Hold& hold = store_.get(task, HoldKind::kTask);
+  hold.verb = caller.request().verb;
+  if (Job* job = jobs_.running(task)) job->started_by = caller;
+  send_task(caller, &hold, 0);
 }
 
 void TransferVerbs::transfer(HoldId id, const Request& request, Time now) {
@@ -121,7 +126,10 @@ void TransferVerbs::push_side(HoldId id, const Side& from, const Side& to, const
                     std::move(source), items, now + time_for(request));
 }
 
-void TransferVerbs::push(HoldId id, const Request& request, Time now) {
+Sliced TransferVerbs::push(Caller caller) {
+  const Request& request = caller.request();
+  const HoldId id = sessions_.new_hold(request);
+  if (store_.repeated(id, HoldKind::kTask) != nullptr) co_return reply(id, caller);
   if (request.peers.size() != 1) throw Error(KVS_INVALID, "push takes one peer");
   peers().role.check_may_send();
   const std::vector<NamespaceId> spaces = store_.open_spaces(request);
@@ -129,10 +137,18 @@ void TransferVerbs::push(HoldId id, const Request& request, Time now) {
   Request ask{
       .verb = "push", .namespaces = request.namespaces, .keys = request.keys, .each = request.each, .address = address};
   for (const NamespaceId space : spaces) ask.layouts.push_back(as_bytes(store_.namespaces[space].layout()));
-  LinkRef link = peers().links.reach(addresses_of(request).front(), now);
-  Hold& hold = add_task(store_.holds, jobs_, id, store_.find({spaces, request.keys, request.each}));
-  jobs_.start<Push>(hold, now, peers().leases, std::move(link), encode(ask), std::nullopt, request.keys.size(),
-                    now + time_for(request));
+  std::string encoded = encode(ask);
+  const Query query{spaces, request.keys, request.each, true};
+  PinnedEntries entries(store_.holds);
+  while (store_.lock_slice(query, entries)) co_await kNextSlice;
+  if (store_.repeated(sessions_.new_hold(request), HoldKind::kTask) == nullptr) {
+    const Time now = Clock::now();
+    LinkRef link = peers().links.reach(addresses_of(request).front(), now);
+    jobs_.check_room();
+    jobs_.start<Push>(store_.add(id, HoldKind::kTask, entries, 1, false, unix_ms()), now, peers().leases,
+                      std::move(link), std::move(encoded), std::nullopt, request.keys.size(), now + time_for(request));
+  }
+  reply(id, caller);
 }
 
 void TransferVerbs::receive(HoldId id, const Request& request, Time now) {

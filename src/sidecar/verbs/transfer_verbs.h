@@ -14,10 +14,11 @@ class TransferVerbs {
  private:
   void transfer(HoldId id, const Request& request, Time now);
   void receive(HoldId id, const Request& request, Time now);
-  void push(HoldId id, const Request& request, Time now);
+  Sliced push(Caller caller);
   void link(HoldId id, const Request& request, Time now);
   void unlink(HoldId id, const Request& request, Time now);
 
+  void reply(HoldId task, const Caller& caller);
   // Throws without --listen.
   Peers& peers() { return need_peers(peers_); }
   void copy(HoldId id, const Side& from, const Side& to, Time now, Time deadline);
@@ -26,6 +27,7 @@ class TransferVerbs {
 
   Store& store_;
   Jobs& jobs_;
+  Sessions& sessions_;
   Verifier& verifier_;
   Peers* peers_;
   Copier copier_;
