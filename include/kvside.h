@@ -161,10 +161,11 @@ KVS_API kvs_status kvs_put(kvs_client* client, const kvs_batch* batch, const kvs
 
 /* ---- Reading ---- */
 
-#define KVS_QUERY_EACH 1U  /* Take each object by itself, rather than the longest prefix. */
-#define KVS_QUERY_LOCAL 2U /* Ask no peer. */
-#define KVS_QUERY_PEEK 4U  /* Leave the eviction order and the hit counters alone. */
-#define KVS_QUERY_RAM 8U   /* Ask neither a peer nor the disk. */
+#define KVS_QUERY_EACH 1U   /* Take each object by itself, rather than the longest prefix. */
+#define KVS_QUERY_LOCAL 2U  /* Ask no peer. */
+#define KVS_QUERY_PEEK 4U   /* Leave the eviction order and the hit counters alone. */
+#define KVS_QUERY_RAM 8U    /* Ask neither a peer nor the disk. */
+#define KVS_QUERY_PEERS 16U /* Have a lookup ask peers too, as a lock does anyway. */
 
 /* A key hits when all the namespaces hold it. Answers for single objects are arrays in which key k of namespace n
  * has the index k * space_count + n. */
@@ -182,7 +183,10 @@ typedef struct kvs_query {
  * each object that a local lock would take, and 0 for the rest. It is a hint: it locks nothing and moves no counter.
  * It reads shared memory, and asks the sidecar only when that is not possible, as once after a restart or a flush.
  * With a disk tier it also asks if some key is not in RAM, unless it has KVS_QUERY_RAM. A prefix query with no found
- * may have any number of keys. */
+ * may have any number of keys.
+ * With KVS_QUERY_PEERS it also counts what a lock could pull, and pulls nothing. It then waits for peers up to the
+ * query's timeout, and at most half of the client's. Its misses count as those of a lock, unless it has KVS_QUERY_PEEK.
+ */
 KVS_API kvs_status kvs_lookup(kvs_client* client, const kvs_query* query, size_t* hits, uint8_t* found);
 
 /* Locks what the arena holds, and starts to pull the rest from the disk and from peers. Returns after one round trip.

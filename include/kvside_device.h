@@ -24,7 +24,9 @@ KVS_API int kvs_device_has_cuda(void);
 
 /* Block b has one page in this tensor: page_bytes opaque bytes at data + b * stride_bytes. A layer that keeps K and V
  * apart has two tensors. The layers of a group share their block numbers, and an object is one block of a group: its
- * pages, back to back, in the order in which the tensors were given. */
+ * pages, back to back, in the order in which the tensors were given.
+ * A tensor with no data and no blocks is a gap: page_bytes of the object that a load leaves out, such as another rank's
+ * heads. A group with a gap cannot be saved. */
 typedef struct kvs_tensor {
   void* data;
   size_t stride_bytes;
@@ -86,9 +88,21 @@ KVS_API kvs_status kvs_load(kvs_device* device, kvs_id lease, const kvs_placemen
                             void* stream, kvs_copy** out);
 
 /* Starts to reserve the batch, and to copy blocks[i] of the group for each key i that is not stored yet (the others
- * are KVS_EXISTS). Nothing is stored until kvs_copy_commit(). The batch's namespace must outlive the copy. */
+ * are KVS_EXISTS). Nothing is stored until kvs_copy_commit(). The batch's namespace must outlive the copy.
+ * A batch with a parent is reserved only after the save before it has ended, if that one is committed. */
 KVS_API kvs_status kvs_save(kvs_device* device, const kvs_batch* batch, uint32_t group, const uint32_t* blocks,
                             void* stream, kvs_copy** out);
+
+#define KVS_NO_BLOCK UINT32_MAX
+
+/* As kvs_load() and kvs_save(), for objects that each hold a run of blocks, back to back. Object i has lengths[i]
+ * blocks, or one if lengths is NULL, and `blocks` lists them for one object after the other. A load leaves out those
+ * that are KVS_NO_BLOCK, and does not read a placement's own `block`. The copy has one status an object. */
+KVS_API kvs_status kvs_load_runs(kvs_device* device, kvs_id lease, const kvs_placement* placements, size_t count,
+                                 const uint32_t* lengths, const uint32_t* blocks, void* stream, kvs_copy** out);
+KVS_API kvs_status kvs_save_runs(kvs_device* device, const kvs_batch* batch, uint32_t group, const uint32_t* lengths,
+                                 const uint32_t* blocks, void* stream, kvs_copy** out);
+
 /* Lets a save store its blocks once they are copied. It does not wait. KVS_INVALID for a load or after a cancel. */
 KVS_API kvs_status kvs_copy_commit(kvs_copy* copy);
 /* Stops a load, whose remaining blocks fail, or a save, which stores nothing; both with KVS_CANCELLED. It has no effect

@@ -122,16 +122,38 @@ class Client:
         """Takes room to write the objects in place. It raises NoRoomError only if that leaves nothing to write."""
         return Reservation(self, *_native.reserve(self._handle, handle_of(space), keys, parent, not chained, sizes))
 
-    def lookup(self, spaces: Spaces, keys: Iterable[Key], *, each: bool = False, ram: bool = False) -> int:
+    def lookup(
+        self,
+        spaces: Spaces,
+        keys: Iterable[Key],
+        *,
+        each: bool = False,
+        ram: bool = False,
+        peers: bool = False,
+        peek: bool = False,
+        timeout: float | None = None,
+    ) -> int:
         """Counts the leading keys that hit on this node, or with `each` all that do. It is a hint, and locks nothing.
 
-        `ram` leaves the disk out, and so never costs a round trip.
+        `ram` leaves the disk out, and so never costs a round trip. `peers` adds what a lock could pull, and waits up to
+        `timeout` for their answers. The sidecar then counts the misses, unless `peek` is set.
         """
-        return _native.lookup(self._handle, handles_of(spaces), keys, _flags(each, False, False, ram))
+        flags = _flags(each, False, peek, ram, peers)
+        return _native.lookup(self._handle, handles_of(spaces), keys, flags, milliseconds(timeout))
 
-    def find(self, spaces: Spaces, keys: Iterable[Key], *, each: bool = True) -> list[bool]:
-        """As `lookup`, with an answer for each object. Key k of namespace n has the index k * namespaces + n."""
-        return _native.find(self._handle, handles_of(spaces), keys, each)
+    def find(
+        self,
+        spaces: Spaces,
+        keys: Iterable[Key],
+        *,
+        each: bool = True,
+        ram: bool = False,
+        peers: bool = False,
+        timeout: float | None = None,
+    ) -> list[bool]:
+        """As `lookup` with `peek`, for each object. Key k of namespace n has the index k * namespaces + n."""
+        flags = _flags(each, False, True, ram, peers)
+        return _native.find(self._handle, handles_of(spaces), keys, flags, milliseconds(timeout))
 
     def lock(
         self,
@@ -381,5 +403,5 @@ def _fields_of(side: Side) -> tuple[object, ...]:
     return side._fields(None if side.space is None else handle_of(side.space))
 
 
-def _flags(each: bool, local: bool, peek: bool, ram: bool = False) -> int:
-    return (1 if each else 0) | (2 if local else 0) | (4 if peek else 0) | (8 if ram else 0)
+def _flags(each: bool, local: bool, peek: bool, ram: bool = False, peers: bool = False) -> int:
+    return (1 if each else 0) | (2 if local else 0) | (4 if peek else 0) | (8 if ram else 0) | (16 if peers else 0)

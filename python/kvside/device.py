@@ -13,13 +13,22 @@ from .client import Client, Key
 from .errors import STATUSES, InvalidError, Status
 from .holds import Lease
 
-__all__ = ["HAS_CUDA", "Copy", "Device", "Layer", "Part"]
+__all__ = ["HAS_CUDA", "NO_BLOCK", "Copy", "Device", "Gap", "Layer", "Part"]
 
 HAS_CUDA = bool(_native.device_has_cuda())
 """Whether the package was built with CUDA, as every wheel of tools/wheel is."""
 
+NO_BLOCK = 2**32 - 1
+"""In a `Part`, it stands for a block of an object that the load leaves out."""
+
 _COPY_FLAGS = {None: 0, "engine": 2, "kernel": 4}
 _POLL_SECONDS = 0.005
+
+
+class Gap(NamedTuple):
+    """In place of a tensor: bytes of a block that a load leaves out. A group with a gap cannot be saved."""
+
+    size: int
 
 
 class Layer(NamedTuple):
@@ -38,6 +47,8 @@ class Part(NamedTuple):
     rank: int = 0
     """An index into the namespaces of the lock."""
     group: int = 0
+    lengths: Iterable[int] | None = None
+    """The blocks in each object, by default one. `blocks` lists them for one object after the other."""
 
 
 class Device:
@@ -59,7 +70,7 @@ class Device:
         if copy_with not in _COPY_FLAGS:
             raise InvalidError(f"copy_with takes 'engine', 'kernel' or None, not {copy_with!r}")
         found = [(each, index, group) for index, (tensors, group) in enumerate(layers) for each in _listed(tensors)]
-        tensors = [each for each, _, _ in found]
+        tensors = [each for each, _, _ in found if not isinstance(each, Gap)]
         places = {str(getattr(each, "device", "cpu")) for each in tensors} or {"cpu"}
         kind, _, number = min(places).partition(":")
         if len(places) != 1 or kind not in ("cpu", "cuda"):
@@ -114,11 +125,16 @@ class Device:
         group: int = 0,
         parent: Key = b"",
         chained: bool = True,
+        lengths: Iterable[int] | None = None,
         stream: int | None = None,
     ) -> Copy:
-        """Starts to copy a block for each key that is not stored yet. Nothing is stored until `Copy.commit`."""
+        """Starts to copy a block for each key that is not stored yet. Nothing is stored until `Copy.commit`.
+
+        With `lengths`, each key takes so many of the blocks into one object.
+        """
         batch = handle_of(space), keys, parent, not chained
-        return Copy(self, _native.device_save(self._handle, *batch, group, blocks, self._stream("save", stream)))
+        stream = self._stream("save", stream)
+        return Copy(self, _native.device_save(self._handle, *batch, group, blocks, lengths, stream))
 
     def _stream(self, lane: str, given: int | None) -> int:
         if given is not None or self._gpu is None:
@@ -174,7 +190,7 @@ class Copy:
         return any(_native.copy_wait_layer(self._handle, layer, stream, wait_ms) for wait_ms in slices(timeout))
 
     def poll(self) -> list[Status] | None:
-        """None while the copy runs, and then a status for each block: OK, EXISTS in a save, or why it failed."""
+        """None while the copy runs, and then a status for each object: OK, EXISTS in a save, or why it failed."""
         self._has_ended(0)
         return self._statuses
 
@@ -199,6 +215,8 @@ def _listed(tensors: Sequence[Any]) -> Sequence[Any]:
 
 def _pages_of(tensor: Any) -> tuple[int, int, int, int]:
     """The address, the stride between blocks, the size of a block, and their number."""
+    if isinstance(tensor, Gap):
+        return 0, 0, tensor.size, 0
     if hasattr(tensor, "data_ptr"):
         address, item_bytes = tensor.data_ptr(), tensor.element_size()
         strides = [each * item_bytes for each in tensor.stride()]

@@ -4,6 +4,7 @@
 #include <kvside_device.h>
 
 #include <array>
+#include <numeric>
 
 #include "owners.h"
 
@@ -66,8 +67,14 @@ kvs_device* open_in(PyObject* handle) {
 
 void* to_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }  // NOLINT(performance-no-int-to-ptr)
 
-void need_blocks(size_t blocks, size_t keys) {
-  if (blocks != keys) fail(KVS_INVALID, std::to_string(blocks) + " blocks for " + std::to_string(keys) + " keys");
+// None stands for one block a key.
+std::vector<uint32_t> lengths_of(PyObject* given, size_t keys, size_t blocks) {
+  std::vector<uint32_t> lengths = given == Py_None ? std::vector<uint32_t>(keys, 1) : Array<uint32_t>(given);
+  if (lengths.size() != keys)
+    fail(KVS_INVALID, std::to_string(lengths.size()) + " lengths for " + std::to_string(keys) + " keys");
+  if (std::accumulate(lengths.begin(), lengths.end(), size_t{0}) != blocks)
+    fail(KVS_INVALID, std::to_string(blocks) + " blocks for " + std::to_string(keys) + " keys");
+  return lengths;
 }
 
 // Each row has the fields of a kvs_tensor.
@@ -105,12 +112,15 @@ size_t object_bytes(PyObject* device, uint32_t group) {
 
 Ref load(PyObject* device, PyObject* lease, const Items& parts, uintptr_t stream) {
   std::vector<kvs_placement> placements;
+  std::vector<uint32_t> all_lengths, all_blocks;
   for (size_t i = 0; i < parts.size(); ++i) {
     const Items part(parts[i]);
     const Array<uint32_t> keys(part[0]), blocks(part[1]);
     const auto rank = convert<uint32_t>(part[2]), group = convert<uint32_t>(part[3]);
-    need_blocks(blocks.size(), keys.size());
-    for (size_t at = 0; at < keys.size(); ++at) placements.push_back({keys[at], rank, group, blocks[at]});
+    const std::vector<uint32_t> lengths = lengths_of(part[4], keys.size(), blocks.size());
+    for (const uint32_t key : keys) placements.push_back({key, rank, group, KVS_NO_BLOCK});
+    all_lengths.insert(all_lengths.end(), lengths.begin(), lengths.end());
+    all_blocks.insert(all_blocks.end(), blocks.begin(), blocks.end());
   }
   Ref handle = new_handle<Copy>();
   auto& state = in<Copy>(handle.get());
@@ -119,20 +129,21 @@ Ref load(PyObject* device, PyObject* lease, const Items& parts, uintptr_t stream
   const Held held(lease);
   if (held.client.session() != in<Device>(device).session) fail(KVS_INVALID, "the lease is another client's; join it");
   if (!held.hold->viewed_keys.empty()) fail("ViewError", "a load ends its lease, and a view of this one is alive");
-  check(kvs_load(open, held.hold->id, placements.data(), placements.size(), to_pointer(stream), &state.copy));
+  check(kvs_load_runs(open, held.hold->id, placements.data(), placements.size(), all_lengths.data(), all_blocks.data(),
+                      to_pointer(stream), &state.copy));
   Held::take(lease);
   return handle;
 }
 
 Ref save(PyObject* device, PyObject* space, const Keys& keys, kvs_bytes parent, uint32_t flags, uint32_t group,
-         const Array<uint32_t>& blocks, uintptr_t stream) {
-  need_blocks(blocks.size(), keys.size());
+         const Array<uint32_t>& blocks, PyObject* given_lengths, uintptr_t stream) {
+  const std::vector<uint32_t> lengths = lengths_of(given_lengths, keys.size(), blocks.size());
   const kvs_batch batch{sizeof batch, flags, convert<kvs_namespace*>(space), keys.data(), keys.size(), parent};
   Ref handle = new_handle<Copy>();
   auto& state = in<Copy>(handle.get());
-  state.blocks = blocks.size();
+  state.blocks = keys.size();
   state.space.reset(Py_NewRef(space));
-  check(kvs_save(open_in(device), &batch, group, blocks.data(), to_pointer(stream), &state.copy));
+  check(kvs_save_runs(open_in(device), &batch, group, lengths.data(), blocks.data(), to_pointer(stream), &state.copy));
   return handle;
 }
 

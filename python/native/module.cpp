@@ -114,15 +114,15 @@ Ref put(const Client& client, kvs_namespace* space, const Keys& keys, kvs_bytes 
 
 // ---- Reading ----
 
-size_t lookup(const Client& client, const Spaces& spaces, const Keys& keys, uint32_t flags) {
-  const kvs_query query = query_of(spaces, keys, flags);
+size_t lookup(const Client& client, const Spaces& spaces, const Keys& keys, uint32_t flags, uint64_t timeout_ms) {
+  const kvs_query query = query_of(spaces, keys, flags, timeout_ms);
   size_t hits = 0;
   run([&] { return kvs_lookup(client, &query, &hits, nullptr); });
   return hits;
 }
 
-Ref find(const Client& client, const Spaces& spaces, const Keys& keys, uint32_t flags) {
-  const kvs_query query = query_of(spaces, keys, flags);
+Ref find(const Client& client, const Spaces& spaces, const Keys& keys, uint32_t flags, uint64_t timeout_ms) {
+  const kvs_query query = query_of(spaces, keys, flags, timeout_ms);
   std::vector<uint8_t> found(std::min<size_t>(keys.size() * spaces.size(), KVS_OBJECTS_MAX));
   size_t hits = 0;
   run([&] { return kvs_lookup(client, &query, &hits, found.data()); });

@@ -10,7 +10,7 @@ namespace kvside {
 inline constexpr auto kFaultPoints = std::to_array<std::string_view>({
     // clang-format off
     "start.filled", "start.created", "start.adopted", "start.rebuilding", "start.indexed",
-    "shrink.moved", "shrink.recorded",
+    "move.copied", "shrink.recorded",
     "table.grow", "table.grown", "index.writing", "index.erasing",
     "namespace.filled", "namespace.layout", "namespace.retired", "tenant.filled",
     "reserve.filled", "reserve.published", "commit.filled", "commit.published", "commit.duplicate",

@@ -17,8 +17,8 @@ inline kvs_client& usable(kvs_client* client) {
 enum class Length { kOneRequest, kLongPrefix };
 
 inline const kvs_query& checked(const kvs_query* given, Length length = Length::kOneRequest) {
-  const kvs_query& query =
-      need_known(given, KVS_QUERY_EACH | KVS_QUERY_LOCAL | KVS_QUERY_PEEK | KVS_QUERY_RAM, "the query");
+  const kvs_query& query = need_known(
+      given, KVS_QUERY_EACH | KVS_QUERY_LOCAL | KVS_QUERY_PEEK | KVS_QUERY_RAM | KVS_QUERY_PEERS, "the query");
   Keys keys = need(query.keys, query.key_count, "keys");
   const size_t most = keys_max(query.space_count);
   for (; length == Length::kLongPrefix && (query.flags & KVS_QUERY_EACH) == 0 && keys.size() > most && most != 0;

@@ -20,6 +20,9 @@ constexpr Millis kCloseWait{250};
 std::span<kvs_namespace* const> spaces_of(const kvs_query& query) { return {query.spaces, query.space_count}; }
 Keys keys_of(const kvs_query& query) { return {query.keys, query.key_count}; }
 bool has_flag(const kvs_query& query, uint32_t flag) { return (query.flags & flag) != 0; }
+bool asks_peers(const kvs_query& query) {
+  return has_flag(query, KVS_QUERY_PEERS) && !has_flag(query, KVS_QUERY_LOCAL);
+}
 
 void mark_prefix(const kvs_query& query, size_t hits, uint8_t* found) {
   if (found == nullptr || has_flag(query, KVS_QUERY_EACH)) return;
@@ -84,15 +87,18 @@ size_t kvs_client::lookup_part(const kvs_query& query, uint8_t* found) {
   const std::shared_ptr<const View> view = session.view();
   const std::optional<size_t> hits =
       view->lookup({ids.data(), ids.size()}, keys_of(query), has_flag(query, KVS_QUERY_EACH), found);
-  if (!hits || (*hits < query.key_count && view->has_disk() && !has_flag(query, KVS_QUERY_RAM))) {
-    return ask_lookup(query, found);
-  }
+  const bool looks_further = (view->has_disk() || asks_peers(query)) && !has_flag(query, KVS_QUERY_RAM);
+  if (!hits || (*hits < query.key_count && looks_further)) return ask_lookup(query, found);
   mark_prefix(query, *hits, found);
   return *hits;
 }
 
 size_t kvs_client::ask_lookup(const kvs_query& query, uint8_t* found) {
   Request request = request_for("lookup", query);
+  if ((request.remote = asks_peers(query))) {
+    request.peek = has_flag(query, KVS_QUERY_PEEK);
+    request.timeout_ms = std::min(time_for(query.timeout_ms), time_for(0) / 2 + 1);
+  }
   const size_t marks = request.each ? query.key_count * query.space_count : 0;
   const Answer answer = session.call(std::move(request));
   const Reply& reply = answer.reply;

@@ -14,6 +14,8 @@ struct kvs_device {
   pid_t process = getpid();
   std::unique_ptr<Tensors> tensors;
   Time last_save_timeout;
+  std::mutex saving;
+  std::weak_ptr<const Save> last_save;
   std::shared_ptr<Lane> loads = std::make_shared<Lane>("kvside-load");
   std::shared_ptr<Lane> saves = std::make_shared<Lane>("kvside-save");
 };
@@ -104,17 +106,41 @@ kvs_status kvs_load(kvs_device* device, kvs_id lease, const kvs_placement* place
   return guarded([&] {
     need(out, "out") = nullptr;
     Tensors& tensors = *ours(device, "the device").tensors;
-    *out = start(device->loads, std::make_shared<Load>(tensors, lease, need(placements, count, "placements"), stream));
+    std::vector<uint32_t> blocks;
+    for (const kvs_placement& placement : need(placements, count, "placements")) {
+      tensors.check_block(placement.group, placement.block);
+      blocks.push_back(placement.block);
+    }
+    *out = start(device->loads, std::make_shared<Load>(tensors, lease, std::span(placements, count),
+                                                       Runs(count, nullptr, blocks.data()), stream));
+  });
+}
+
+kvs_status kvs_load_runs(kvs_device* device, kvs_id lease, const kvs_placement* placements, size_t count,
+                         const uint32_t* lengths, const uint32_t* blocks, void* stream, kvs_copy** out) {
+  return guarded([&] {
+    need(out, "out") = nullptr;
+    Tensors& tensors = *ours(device, "the device").tensors;
+    *out = start(device->loads, std::make_shared<Load>(tensors, lease, need(placements, count, "placements"),
+                                                       Runs(count, lengths, blocks), stream));
   });
 }
 
 kvs_status kvs_save(kvs_device* device, const kvs_batch* batch, uint32_t group, const uint32_t* blocks, void* stream,
                     kvs_copy** out) {
+  return kvs_save_runs(device, batch, group, nullptr, blocks, stream, out);
+}
+
+kvs_status kvs_save_runs(kvs_device* device, const kvs_batch* batch, uint32_t group, const uint32_t* lengths,
+                         const uint32_t* blocks, void* stream, kvs_copy** out) {
   return guarded([&] {
     need(out, "out") = nullptr;
     Tensors& tensors = *ours(device, "the device").tensors;
-    *out = start(device->saves, std::make_shared<Save>(tensors, need_known(batch, KVS_BATCH_UNCHAINED, "the batch"),
-                                                       group, blocks, stream, device->last_save_timeout));
+    const std::scoped_lock guard(device->saving);
+    const auto save = std::make_shared<Save>(tensors, need_known(batch, KVS_BATCH_UNCHAINED, "the batch"), group,
+                                             lengths, blocks, stream, device->last_save_timeout, device->last_save);
+    device->last_save = save;
+    *out = start(device->saves, save);
   });
 }
 

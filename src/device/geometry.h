@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "device/tiles.h"
@@ -15,6 +16,7 @@ struct Geometry {
   struct Group {
     uint64_t object_bytes = 0;
     uint32_t block_count = UINT32_MAX;
+    bool has_gap = false;
   };
   // Neighbouring planes of one layer and group, which one job copies.
   struct Step {
@@ -29,14 +31,16 @@ struct Geometry {
       if (tensor.group >= groups.size()) groups.resize(tensor.group + 1);
       if (tensor.layer == layers.size()) layers.emplace_back();
       Group& group = groups[tensor.group];
+      const uint64_t offset = std::exchange(group.object_bytes, group.object_bytes + tensor.page_bytes);
+      group.has_gap = group.has_gap || tensor.data == nullptr;
+      if (tensor.data == nullptr) continue;
       std::vector<Step>& steps = layers.back();
       if (steps.empty() || steps.back().group != tensor.group) {
         steps.push_back({tensor.group, static_cast<uint32_t>(planes.size())});
       }
       ++steps.back().plane_count;
       steps.back().page_bytes_max = std::max<uint64_t>(steps.back().page_bytes_max, tensor.page_bytes);
-      planes.push_back({static_cast<char*>(tensor.data), tensor.stride_bytes, tensor.page_bytes, group.object_bytes});
-      group.object_bytes += tensor.page_bytes;
+      planes.push_back({static_cast<char*>(tensor.data), tensor.stride_bytes, tensor.page_bytes, offset});
       group.block_count = std::min(group.block_count, tensor.block_count);
     }
   }

@@ -10,13 +10,19 @@ constexpr uint64_t kCheckedBytesPerThreadLeast = uint64_t{2} << 20U;
 
 }  // namespace
 
-Load::Load(Tensors& tensors, kvs_id lease, std::span<const kvs_placement> placements, void* stream)
-    : Copy(tensors, placements.size(), stream), lease_(lease), placements_(placements.begin(), placements.end()) {
+Load::Load(Tensors& tensors, kvs_id lease, std::span<const kvs_placement> placements, Runs runs, void* stream)
+    : Copy(tensors, placements.size(), stream),
+      lease_(lease),
+      placements_(placements.begin(), placements.end()),
+      runs_(std::move(runs)) {
   kvs_lock_result result{};
   poll(result);
   for (size_t index = 0; index < placements.size(); ++index) {
     const kvs_placement& placement = placements[index];
-    tensors.check_block(placement.group, placement.block);
+    (void)tensors.group(placement.group);
+    for (const uint32_t block : runs_[index]) {
+      if (block != KVS_NO_BLOCK) tensors.check_block(placement.group, block);
+    }
     if (placement.rank >= result.space_count) {
       throw Error(KVS_INVALID, "rank {} is past the lease's {} namespaces", placement.rank, result.space_count);
     }
@@ -60,17 +66,17 @@ Copy::Progress Load::step() {
 }
 
 void Load::place(size_t index, const kvs_lock_result& result, Moves& moves) {
-  const auto [key, rank, group, block] = placements_[index];
+  const auto [key, rank, group, _] = placements_[index];
   const kvs_object object = key < result.key_count ? result.objects[key * result.space_count + rank] : kvs_object{};
-  const uint64_t bytes = tensors_.group(group).object_bytes;
+  const uint64_t bytes = tensors_.group(group).object_bytes, length = runs_[index].size();
   if (object.data == nullptr) {
     const kvs_status why = result.shortfall != KVS_OK ? result.shortfall : KVS_NOT_FOUND;
     fail(index, Error(why, "the lease has no object for key {} of rank {}: {}", key, rank, kvs_status_name(why)));
-  } else if (object.size != bytes) {
-    fail(index, Error(KVS_LAYOUT_MISMATCH, "key {} of rank {} has {} bytes, but a block of group {} has {}", key, rank,
-                      object.size, group, bytes));
+  } else if (object.size != length * bytes) {
+    fail(index, Error(KVS_LAYOUT_MISMATCH, "key {} of rank {} has {} bytes, but its place in group {} has {}", key,
+                      rank, object.size, group, length * bytes));
   } else {
-    moves[group].push_back({offset_in(use_arena_of(lease_).mapping->readable, object.data), block});
+    runs_.add_moves(index, offset_in(use_arena_of(lease_).mapping->readable, object.data), bytes, moves[group]);
     round_.emplace_back(index, object);
   }
 }

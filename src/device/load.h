@@ -3,6 +3,7 @@
 #include <future>
 
 #include "device/copy.h"
+#include "device/runs.h"
 
 namespace kvside::device {
 
@@ -10,7 +11,7 @@ namespace kvside::device {
 // threads check its objects against their checksums.
 class Load final : public Copy {
  public:
-  Load(Tensors& tensors, kvs_id lease, std::span<const kvs_placement> placements, void* stream);
+  Load(Tensors& tensors, kvs_id lease, std::span<const kvs_placement> placements, Runs runs, void* stream);
 
   void commit() override { throw Error(KVS_INVALID, "a load has nothing to commit"); }
 
@@ -28,6 +29,7 @@ class Load final : public Copy {
 
   kvs_id lease_;
   std::vector<kvs_placement> placements_;
+  Runs runs_;
   std::vector<size_t> waiting_;  // Indices of the placements that no round has taken, the earliest key last.
   std::vector<std::pair<size_t, kvs_object>> round_;  // Placements that are being copied, with their objects.
   std::future<std::vector<uint8_t>> check_;  // Which of them are damaged. Last, since its thread reads the round.

@@ -19,18 +19,20 @@ size_t checked_count(const kvs_batch& batch) {
 
 }  // namespace
 
-Save::Save(Tensors& tensors, const kvs_batch& batch, uint32_t group, const uint32_t* blocks, void* stream,
-           Time& last_timeout)
+Save::Save(Tensors& tensors, const kvs_batch& batch, uint32_t group, const uint32_t* lengths, const uint32_t* blocks,
+           void* stream, Time& last_timeout, std::weak_ptr<const Save> previous)
     : Copy(tensors, checked_count(batch), stream),
       space_(&need(batch.space, "the namespace")),
       flags_(batch.flags),
       parent_(batch.parent.size != 0 ? key_of(batch.parent) : ""),
       group_(group),
+      runs_(batch.key_count, lengths, blocks),
+      previous_(std::move(previous)),
       last_timeout_(last_timeout) {
+  if (tensors.group(group).has_gap) throw Error(KVS_INVALID, "group {} has a gap, so it cannot be saved", group);
   for (const kvs_bytes key : need(batch.keys, batch.key_count, "keys")) keys_.push_back(key_of(key));
-  for (const uint32_t block : need(blocks, batch.key_count, "blocks")) {
-    tensors.check_block(group, block);
-    blocks_.push_back(block);
+  for (size_t key = 0; key < keys_.size(); ++key) {
+    for (const uint32_t block : runs_[key]) tensors.check_block(group, block);
   }
 }
 
@@ -44,6 +46,7 @@ Copy::Progress Save::step() {
   if (!is_idle()) return Progress::kPolling;
   if (verdict() == Verdict::kCancel) throw Error(KVS_CANCELLED, "the save was cancelled");
   if (reservation_ == 0) {
+    if (awaits_parent()) return Progress::kPolling;
     gather();
     return reservation_ != 0 ? Progress::kWorked : Progress::kEnded;
   }
@@ -52,12 +55,19 @@ Copy::Progress Save::step() {
   return Progress::kEnded;
 }
 
+bool Save::awaits_parent() const {
+  const std::shared_ptr<const Save> previous = parent_.empty() ? nullptr : previous_.lock();
+  return previous && !previous->is_released_ && previous->verdict() == Verdict::kCommit;
+}
+
 void Save::gather() {
   need_sidecar();
   std::vector<kvs_bytes> keys;
   for (const std::string& key : keys_) keys.push_back(as_bytes(key));
   const kvs_batch batch{sizeof batch, flags_, space_, keys.data(), keys.size(), as_bytes(parent_)};
-  const std::vector<size_t> sizes(keys.size(), tensors_.group(group_).object_bytes);
+  const uint64_t block_bytes = tensors_.group(group_).object_bytes;
+  std::vector<size_t> sizes(keys.size());
+  for (size_t i = 0; i < sizes.size(); ++i) sizes[i] = runs_[i].size() * block_bytes;
   std::vector<kvs_slot> slots(keys.size(), {nullptr, KVS_NO_ROOM});
   const kvs_status status = heard(kvs_reserve(tensors_.client, &batch, sizes.data(), slots.data(), &reservation_));
   if (status == KVS_NO_ROOM) {
@@ -69,7 +79,8 @@ void Save::gather() {
   const kvs_mapping& arena = *use_arena_of(reservation_).mapping;
   Moves moves(tensors_.geometry.groups.size());
   for (size_t i = 0; i < slots.size(); ++i) {
-    if (slots[i].data != nullptr) moves[group_].push_back({offset_in(arena.writable, slots[i].data), blocks_[i]});
+    if (slots[i].data != nullptr)
+      runs_.add_moves(i, offset_in(arena.writable, slots[i].data), block_bytes, moves[group_]);
   }
   queue(Direction::kGather, std::move(moves), true);
 }
@@ -82,6 +93,7 @@ void Save::store() {
 }
 
 void Save::release() {
+  is_released_ = true;
   if (reservation_ != 0) kvs_abort_async(tensors_.client, reservation_);
 }
 

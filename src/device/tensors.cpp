@@ -13,14 +13,14 @@ constexpr size_t kCheckThreadsDefault = 8;
 
 std::span<const kvs_tensor> checked_tensors(const kvs_device_options& options) {
   const std::span tensors = need(options.tensors, options.tensor_count, "tensors");
-  if (tensors.empty()) throw Error(KVS_INVALID, "a device needs at least one tensor");
   std::set<uint32_t> groups;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const kvs_tensor& tensor = tensors[i];
-    if (tensor.data == nullptr || tensor.page_bytes == 0 || tensor.block_count == 0) {
+    const bool is_gap = tensor.data == nullptr && tensor.block_count == 0;
+    if (tensor.page_bytes == 0 || (!is_gap && (tensor.data == nullptr || tensor.block_count == 0))) {
       throw Error(KVS_INVALID, "tensor {} is NULL or empty", i);
     }
-    if (tensor.stride_bytes < tensor.page_bytes) {
+    if (!is_gap && tensor.stride_bytes < tensor.page_bytes) {
       throw Error(KVS_INVALID, "the pages of tensor {} overlap: they have {} bytes, at a stride of {}", i,
                   tensor.page_bytes, tensor.stride_bytes);
     }
@@ -29,6 +29,7 @@ std::span<const kvs_tensor> checked_tensors(const kvs_device_options& options) {
     }
     groups.insert(tensor.group);
   }
+  if (std::ranges::none_of(tensors, &kvs_tensor::data)) throw Error(KVS_INVALID, "a device needs at least one tensor");
   if (*groups.rbegin() != groups.size() - 1) {
     throw Error(KVS_INVALID, "there is a group {}, but not every group before it", *groups.rbegin());
   }

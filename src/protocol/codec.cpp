@@ -75,7 +75,8 @@ auto fields_of(Request& request) {
                                {"value", &request.value},
                                {"pinned", &request.pinned},
                                {"orders", &request.orders},
-                               {"cut", &request.cut}});
+                               {"cut", &request.cut},
+                               {"remote", &request.remote}});
 }
 
 auto fields_of(Reply& reply) {

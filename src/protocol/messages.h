@@ -101,6 +101,7 @@ struct Request {
   bool ram = false;
   bool peek = false;
   bool cut = false;  // The prompt has more keys than one lock can name.
+  bool remote = false;
   uint64_t timeout_ms = 0;
 
   std::string_view parent;

@@ -41,10 +41,25 @@ Allocator::Block Allocator::release(Slot slot) {
   return add_hole(offset, size, after(slot));
 }
 
-void Allocator::prefer(Block hole) {
-  const Node node = nodes_[hole];
-  remove_hole(hole);
-  add_hole(node.offset, node.size, node.after);
+void Allocator::close(Block hole) {
+  const Node& node = nodes_[hole];
+  const unsigned size_class = class_of(node.size);
+  (node.previous != 0 ? nodes_[node.previous].next : classes_[size_class]) = node.next;
+  nodes_[node.next].previous = node.previous;
+  if (classes_[size_class] == 0) filled_[size_class / 64] &= ~(uint64_t{1} << (size_class % 64));
+  free_bytes_ -= node.size;
+  --holes_;
+}
+
+void Allocator::open(Block hole) {
+  Node& node = nodes_[hole];
+  const unsigned size_class = class_of(node.size);
+  node.previous = 0;
+  node.next = std::exchange(classes_[size_class], hole);
+  nodes_[node.next].previous = hole;
+  filled_[size_class / 64] |= uint64_t{1} << (size_class % 64);
+  free_bytes_ += node.size;
+  ++holes_;
 }
 
 uint64_t Allocator::largest_hole() const {
@@ -85,25 +100,14 @@ void Allocator::displace(Block block) {
 Allocator::Block Allocator::add_hole(uint64_t offset, uint64_t size, Block ahead_of) {
   const Block hole = spare_ != 0 ? std::exchange(spare_, nodes_[spare_].next) : unused_++;
   place(hole, offset, size, ahead_of);
-  const unsigned size_class = class_of(size);
-  nodes_[hole].next = std::exchange(classes_[size_class], hole);
-  nodes_[nodes_[hole].next].previous = hole;
-  filled_[size_class / 64] |= uint64_t{1} << (size_class % 64);
-  free_bytes_ += size;
-  ++holes_;
+  open(hole);
   return hole;
 }
 
 void Allocator::remove_hole(Block hole) {
-  Node& node = nodes_[hole];
-  const unsigned size_class = class_of(node.size);
-  (node.previous != 0 ? nodes_[node.previous].next : classes_[size_class]) = node.next;
-  nodes_[node.next].previous = node.previous;
-  if (classes_[size_class] == 0) filled_[size_class / 64] &= ~(uint64_t{1} << (size_class % 64));
-  free_bytes_ -= node.size;
-  --holes_;
+  close(hole);
   displace(hole);
-  node.next = std::exchange(spare_, hole);
+  nodes_[hole].next = std::exchange(spare_, hole);
 }
 
 void Allocator::carve(Block hole, Slot slot, uint64_t offset, uint64_t size) {

@@ -26,8 +26,10 @@ class Allocator {
   [[nodiscard]] bool claim(Slot slot, uint64_t offset, uint64_t size);
   // Returns the hole that the extent is now part of, or 0 if the slot has no extent.
   Block release(Slot slot);
-  // Of the holes in a size's own class, fits() looks at only one. This makes it that one.
-  void prefer(Block hole);
+  // A closed hole is given to nobody. Release nothing until it is open again.
+  void close(Block hole);
+  // Of the holes in a size's own class, fits() looks at only one, which is this one from now on.
+  void open(Block hole);
 
   [[nodiscard]] uint64_t free_bytes() const { return free_bytes_; }
   [[nodiscard]] uint64_t holes() const { return holes_; }

@@ -87,7 +87,7 @@ bool shrink(CacheDir& directory, Objects& objects) {
   if (records.arena_bytes() == records.capacity()) return false;
   log(Level::kInfo, "shrinking the arena from {} to {}", format_size(records.arena_bytes()),
       format_size(records.capacity()));
-  const uint64_t length = objects.compact(directory.arena());
+  const uint64_t length = objects.compact();
   if (length == records.arena_bytes()) {
     log(Level::kInfo, "the arena keeps {} until clients have released the objects at its end", format_size(length));
     return false;
@@ -100,7 +100,7 @@ bool shrink(CacheDir& directory, Objects& objects) {
 Next serve(const Config& config, const std::optional<Peers::Place>& place, CacheDir& directory,
            disk::SegmentFiles* folder, StopSignals& stop, std::optional<Http>& http, Pulse* pulse) {
   Records& records = directory.records();
-  Store store(records, directory.index(), config.eviction);
+  Store store(records, directory.index(), config.eviction, directory.arena());
   if (shrink(directory, store.objects)) return Next::kStart;
   const Paths& paths = directory.paths();
   zmq::context_t context;

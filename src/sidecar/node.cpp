@@ -38,6 +38,7 @@ Node::Node(const Config& config, const Peers::Place* place, CacheDir& directory,
              counters_,           peers.get(), cluster.get(), Clock::now()},
       transfer_verbs_(parts_, reactor, directory.arena()) {
   add_session_verbs(parts_);
+  add_lookup_verbs(parts_);
   add_lock_verbs(parts_);
   add_put_verbs(parts_);
   add_removal_verbs(parts_);

@@ -206,20 +206,17 @@ TEST(Room, RetriesOfAPutThatCannotFitLeaveTheCacheAlone) {
   {
     const Lease held = client.lock(scattered, KVS_QUERY_EACH);
     for (int attempt = 0; attempt < 16; ++attempt) ASSERT_EQ(client.put({"large"}, {large}), KVS_NO_ROOM);
-    EXPECT_GE(client.stat("objects"), 1024 - 64 - 16);
+    EXPECT_GE(client.stat("objects"), 1024 - 64 - 16 - 16) << "its size, the slack, and one for each retry";
   }
   EXPECT_EQ(client.put({"large"}, {large}), KVS_OK);
 }
 
 TEST(Room, ALargeObjectAmongSmallOnesEvictsLittle) {
   constexpr size_t kSmall = 64 * kKiB, kCount = 4096;
-  const Sidecar sidecar({"--size", "256MiB"});
+  Sidecar sidecar({"--size", "256MiB"});
   const Client client(sidecar.dir());
   const auto fill = [&](const Words& keys) {
-    const std::vector names = views(keys);
-    const kvs_batch batch = client.batch(names, "", KVS_BATCH_UNCHAINED);
-    const std::string zeros(kSmall, '\0');
-    check(kvs_put(client.get(), &batch, std::vector(keys.size(), as_bytes(zeros)).data(), nullptr));
+    for (const std::string& key : keys) client.store({key}, kSmall);
   };
   fill(numbered("k", kCount));
   // Reads in a scattered order, so that the next victims are far from each other.
@@ -232,8 +229,18 @@ TEST(Room, ALargeObjectAmongSmallOnesEvictsLittle) {
 
   const uint64_t before = client.stat("bytes_evicted");
   client.store({"large"}, 32 * kMiB);
-  EXPECT_LE(client.stat("bytes_evicted") - before, 128 * kMiB);
+  EXPECT_LE(client.stat("bytes_evicted") - before, 37 * kMiB);
+  EXPECT_GT(client.stat("bytes_moved"), 16 * kMiB);
   EXPECT_TRUE(holds_patterns(client.lock({"large"}), {"large"}, 32 * kMiB));
+
+  // What has moved is whole, also after a restart.
+  const uint64_t objects = client.stat("objects");
+  sidecar.restart();
+  uint64_t whole = 1;
+  for (const Words& keys : {numbered("k", kCount), numbered("new", kCount / 4)}) {
+    for (const std::string& key : keys) whole += holds_patterns(client.lock({key}), {key}, kSmall) ? 1 : 0;
+  }
+  EXPECT_EQ(whole, objects);
 }
 
 TEST(Read, CopiesOnSeveralThreadsSkipsMissesAndNamesABadObject) {

@@ -192,7 +192,9 @@ TEST(DirectoryTest, ADeadHolderCostsNoHitWhileAnotherLivesAndItsHintsGo) {
   spare.client->store(shared, kBlock);
   ASSERT_TRUE(doomed.settles_among(3) && spare.settles_among(3) && reader.settles_among(3));
   ASSERT_TRUE(eventually([&] { return server.hints() == 4; }));
+  EXPECT_EQ(reader.client->lookup(keys, KVS_QUERY_PEERS), keys.size());
   doomed.sidecar.stop(SIGKILL);
+  EXPECT_EQ(reader.client->lookup(keys, KVS_QUERY_PEERS), shared.size());
   EXPECT_TRUE(holds_patterns(reader.client->lock(keys), shared, kBlock));
 
   ASSERT_TRUE(reader.settles_among(2));

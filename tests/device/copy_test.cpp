@@ -22,6 +22,33 @@ const auto kPathName = [](const auto& path) {
 };
 INSTANTIATE_TEST_SUITE_P(Paths, DeviceTest, kPaths, kPathName);
 
+TEST_P(DeviceTest, AnObjectHoldsARunOfBlocksAndALoadPicksSome) {
+  const Engine source(client_, GetParam(), kTwoLayers), target(client_, GetParam(), kTwoLayers);
+  const Words keys{"long", "short"};
+  const auto borrowed = views(keys);
+  const kvs_batch batch = client_.batch(borrowed);
+  const Blocks lengths{3, 1}, from{5, 0, 2, 7}, to{KVS_NO_BLOCK, 4, 1, 6};
+  kvs_copy* copy = nullptr;
+  ASSERT_EQ(kvs_save_runs(source.device, &batch, 0, lengths.data(), from.data(), source.stream, &copy), KVS_OK);
+  ASSERT_EQ(committed({copy, kvs_copy_close}, 2), Statuses(2, KVS_OK));
+  EXPECT_TRUE(client_.read("long") == source.block(5) + source.block(0) + source.block(2));
+
+  std::string expected = target.memory;
+  for (size_t i = 1; i < to.size(); ++i) expected = target.with(expected, source.block(from[i]), to[i], 0);
+  const Placements placements{{.key = 0}, {.key = 1}};
+  const auto load = [&](const Blocks& runs) {
+    EXPECT_EQ(kvs_load_runs(target.device, target.lock(keys), placements.data(), 2, runs.data(), to.data(),
+                            target.stream, &copy),
+              KVS_OK);
+    return ended({copy, kvs_copy_close}, 2);
+  };
+  EXPECT_EQ(load({2, 2}), Statuses(2, KVS_LAYOUT_MISMATCH));
+  EXPECT_EQ(load(lengths), Statuses(2, KVS_OK));
+  EXPECT_TRUE(target.memory == expected);
+  EXPECT_TRUE(refuses(kvs_save_runs(source.device, &batch, 0, lengths.data(), to.data(), source.stream, &copy),
+                      KVS_INVALID, "is past the"));
+}
+
 TEST_P(DeviceTest, AnyGeometrySavesAndLoadsExactlyItsPages) {
   for (uint32_t seed = 0; seed < 16; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));

@@ -88,7 +88,7 @@ std::vector<Request> busy_day() {
 
 Site::Site(Config settings) : config(std::move(settings)) {
   directory.open();
-  cache.emplace(directory.records(), directory.index(), config.eviction);
+  cache.emplace(directory.records(), directory.index(), config.eviction, directory.arena());
   if (config.listen) place.emplace(config);
   presence = live_sessions(directory.paths());
 }

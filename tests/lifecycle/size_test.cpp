@@ -117,7 +117,7 @@ TEST_F(Shrink, AnyMixOfSizesStaysWholeThroughKillsInTheMiddle) {
     const std::string last = fmt::format("{}/59", seed);
     const Lease lease = client_.lock(seed % 4 < 2 ? Words{last} : Words{"absent"});
     sidecar_.stop(SIGKILL);
-    faults_.arm(seed % 2 == 0 ? "shrink.moved" : "shrink.recorded", Fault::kCrash, seed % 2 == 0 ? random() % 3 : 0);
+    faults_.arm(seed % 2 == 0 ? "move.copied" : "shrink.recorded", Fault::kCrash, seed % 2 == 0 ? random() % 3 : 0);
     sidecar_.flags = {"--size", "700KiB"};
     sidecar_.launch();
     ASSERT_FALSE(sidecar_.await());

@@ -13,7 +13,7 @@ import torch
 
 import kvside
 from kvside import Status
-from kvside.device import Device, Layer, Part
+from kvside.device import NO_BLOCK, Device, Gap, Layer, Part
 
 OK = Status.OK
 
@@ -48,6 +48,17 @@ def test_blocks_of_each_group_go_from_tensors_to_arrays(client):
         assert (window[1] == windowed[3, 1]).all() and not window[0].any()
         assert copy.wait() == copy.poll() == [OK, OK, Status.NOT_FOUND, OK]
         assert "key 3" in copy.cause
+
+
+def test_a_load_picks_one_head_out_of_a_run_of_blocks(client):
+    both, own, space = noise(1, 5, 2, 8), np.zeros((3, 8), np.int16), client.namespace("model")
+    with Device(client, [Layer([both])]) as source:
+        assert saved(source, space, ["run"], [4, 0, 2], lengths=[3]) == [OK]
+    with Device(client, [Layer([Gap(16), own])]) as target:
+        assert target.load(client.lock(space, ["run"]), [Part([0], [2, NO_BLOCK, 0], lengths=[3])]).wait() == [OK]
+        with pytest.raises(kvside.InvalidError, match="gap"):
+            target.save(space, ["half"], [0])
+    assert (own == [both[2, 1], [0] * 8, both[4, 1]]).all()
 
 
 def test_a_save_that_is_left_or_dropped_stores_nothing(client):

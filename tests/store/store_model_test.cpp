@@ -14,7 +14,7 @@ namespace {
 class StoreModel : Observer {
  public:
   StoreModel(uint64_t seed, EvictionPolicy policy)
-      : random_(seed), node_(kCapacity, seed % 2 == 0 ? 24 : 200, policy), arena_(kCapacity, '\0') {
+      : random_(seed), arena_(kCapacity, '\0'), node_(kCapacity, seed % 2 == 0 ? 24 : 200, policy, arena_) {
     node_->objects.observers.push_back(*this);
   }
 
@@ -279,7 +279,7 @@ class StoreModel : Observer {
 
   void restart() {
     if (below(8) == 0) arena_.resize(arena_.size() + kExtentAlignment * below(8));
-    node_.restart(arena_.size());
+    node_.restart(arena_.size(), arena_);
     node_->objects.observers.push_back(*this);
     EXPECT_EQ(node_.records().damaged, 0);
     is_swept_ = true;
@@ -392,7 +392,10 @@ class StoreModel : Observer {
     ASSERT_EQ(slot != kNoSlot, object != nullptr);
     if (!object) return;
     const Extent extent = node_->extents({&slot, 1}).front();
-    ASSERT_EQ(extent.offset, object->offset);
+    if (std::exchange(object->offset, extent.offset) != extent.offset) {
+      ASSERT_FALSE(held_objects().contains(object));
+      ++seen["moves"];
+    }
     ASSERT_TRUE(std::string_view(arena_).substr(extent.offset, extent.size) == object->bytes);
     ASSERT_EQ(extent.flags, object->is_committed ? Extent::kPresent : Extent::kWritable);
     ASSERT_TRUE(!object->is_committed || extent.checksum == checksum(object->bytes.data(), object->bytes.size()));
@@ -443,8 +446,8 @@ class StoreModel : Observer {
   }
 
   std::mt19937_64 random_;
-  BareStore node_;
   std::string arena_;
+  BareStore node_;
   rig::Words all_keys_ = rig::numbered("k", kKeys);
   std::map<Name, Ref> live_;
   std::set<Name> observed_;
@@ -469,8 +472,9 @@ TEST(StoreModel, AgreesWithAPlainReferenceAtEveryStep) {
     model.finish();
     for (const auto& [name, count] : model.seen) seen[name] += count;
   }
-  for (const char* name : {"evictions", "no room", "lost races", "stale commits", "prefix hits", "repeats", "retiring",
-                           "restarts with holds", "own evictions", "trims", "expiries", "pins", "refused pins"}) {
+  for (const char* name :
+       {"evictions", "no room", "lost races", "stale commits", "prefix hits", "repeats", "retiring",
+        "restarts with holds", "own evictions", "trims", "expiries", "pins", "refused pins", "moves"}) {
     EXPECT_GT(seen[name], 0) << name;
   }
 }

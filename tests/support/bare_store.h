@@ -1,4 +1,4 @@
-// A store on real files, with no sidecar around it and no arena under it.
+// A store on real files, with no sidecar around it and with no arena under it unless the test has one.
 #pragma once
 
 #include <fcntl.h>
@@ -12,20 +12,21 @@ using rig::status_of;
 
 class BareStore {
  public:
-  BareStore(uint64_t arena_bytes, uint32_t max_objects, EvictionPolicy policy = EvictionPolicy::kLearned)
+  BareStore(uint64_t arena_bytes, uint32_t max_objects, EvictionPolicy policy = EvictionPolicy::kLearned,
+            std::span<char> arena = {})
       : max_objects_(max_objects), policy_(policy) {
     Records::format(open_file(scratch_ / "records", O_RDWR | O_CREAT), 1, arena_bytes);
-    restart(arena_bytes);
+    restart(arena_bytes, arena);
   }
 
   // Forgets all but the records, as a kill does.
-  void restart(uint64_t arena_bytes) {
+  void restart(uint64_t arena_bytes, std::span<char> arena = {}) {
     store_.reset();
     index_.reset();
     records_.emplace(open_file(scratch_ / "records", O_RDWR), arena_bytes, max_objects_, 1);
     index_.emplace(open_file(scratch_ / "index", O_RDWR | O_CREAT | O_TRUNC), records_->objects.all(),
                    records_->objects.count(), 1);
-    store_.emplace(*records_, *index_, policy_);
+    store_.emplace(*records_, *index_, policy_, arena);
   }
 
   Store* operator->() { return &*store_; }

@@ -1,7 +1,5 @@
 #include "sidecar/cluster/cluster_index.h"
 
-#include "sidecar/fetch/fetch.h"
-
 namespace kvside {
 namespace {
 
@@ -173,7 +171,7 @@ void ClusterIndex::give(const Awaited& awaited, const IndexLookup::Search& searc
     finds_ += leads.links.empty() ? 0 : 1;
     for (const Address& address : std::span(known_).first(search.has_failed ? known_.size() : 0))
       add_link(leads.links, address, now);
-    static_cast<Fetch&>(job).follow(awaited.search, leads, now);
+    static_cast<DirectoryUser&>(job).follow(awaited.search, leads, now);
   });
 }
 

@@ -42,12 +42,28 @@ struct Leads {
   std::function<std::vector<LinkRef>(Time)> spares;
 };
 
+// A job that searches the directory.
+class DirectoryUser : public Job {
+ public:
+  using Job::Job;
+  // Takes the directory's answer.
+  virtual void follow(uint64_t search, const Leads& leads, Time now) = 0;
+};
+
 class PeerDirectory {
  public:
   static constexpr size_t kObjectsSoughtMax = 128;
   using Object = std::pair<NamespaceId, std::string_view>;
 
-  // Answers with Fetch::follow() on the job that has the id `search`.
+  // As many of the entries as one search can name, evenly spread from the first to the last.
+  static std::vector<uint32_t> sample(std::span<const uint32_t> entries) {
+    std::vector<uint32_t> some(std::min(kObjectsSoughtMax, entries.size()));
+    for (size_t step = 0; step < some.size(); ++step)
+      some[step] = entries[step * (entries.size() - 1) / std::max<size_t>(some.size() - 1, 1)];
+    return some;
+  }
+
+  // Answers with follow() on the DirectoryUser that has the id `search`.
   virtual void find_peers(uint64_t search, std::span<const Object> objects, bool is_chain, Time now) = 0;
 
  protected:

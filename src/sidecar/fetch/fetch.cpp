@@ -15,7 +15,7 @@ bool is_active(const Window& window) {
 
 Fetch::Fetch(uint64_t id, Hold& lease, Fetches& fetches, Caller caller, const Query& query, FetchSources sources,
              Time deadline)
-    : Job(id, lease.id()),
+    : DirectoryUser(id, lease.id()),
       spaces_(query.spaces.begin(), query.spaces.end()),
       goal_{fetches, *this, lease, {spaces_, query.keys, query.each, query.peek}, std::move(sources), deadline},
       first_shortfall_(lease.shortfall) {

@@ -13,16 +13,14 @@
 
 namespace kvside {
 
-class Fetch final : public Job {
+class Fetch final : public DirectoryUser {
  public:
   // `lease` has what Store::lock() found for `query`. The query's keys lie in the request of `caller`.
   Fetch(uint64_t id, Hold& lease, Fetches& fetches, Caller caller, const Query& query, FetchSources sources,
         Time deadline);
 
   void start(Time now) { tick(now); }
-  // Takes the directory's answer.
-  void follow(uint64_t search, const Leads& leads, Time now);
-
+  void follow(uint64_t search, const Leads& leads, Time now) override;
   void link_up(Link& link, Time now) override;
   void link_lost(Link& link, kvs_status why, Time now) override;
   void answered(Link& link, const Reply& reply, Time now) override;

@@ -71,7 +71,6 @@ void Window::find_missing() {
   }
 }
 
-// It names an even sample of the objects that the lease lacks, from the first to the last.
 void Window::search(Time now) {
   if (goal_.sources.directory == nullptr || missing_.empty() || std::exchange(has_searched_, true)) return;
   const size_t ranks = goal_.ranks();
@@ -82,11 +81,8 @@ void Window::search(Time now) {
     }
   }
   std::vector<PeerDirectory::Object> objects;
-  const size_t count = std::min(PeerDirectory::kObjectsSoughtMax, lacking.size());
-  for (size_t step = 0; step < count; ++step) {
-    const uint32_t entry = sought_.emplace_back(lacking[step * (lacking.size() - 1) / std::max<size_t>(count - 1, 1)]);
+  for (const uint32_t entry : sought_ = PeerDirectory::sample(lacking))
     objects.emplace_back(wanted_.space_of(entry), wanted_.key_of(entry));
-  }
   if (objects.empty()) return;
   search_ = goal_.job.new_id();
   goal_.sources.directory->find_peers(search_, objects, !goal_.query.each, now);

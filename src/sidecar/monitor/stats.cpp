@@ -72,6 +72,7 @@ const auto kStats = std::to_array<Stat>({
     {{"no_room", "no_room_total", "Reservations in which a key found no room."}, READ(s.node.counters.no_room)},
     {{"evictions", "evictions_total", "Objects evicted."}, READ(s.totals.evictions)},
     {{"bytes_evicted", "evicted_bytes_total", "Bytes evicted."}, READ(s.totals.bytes_evicted)},
+    {{"bytes_moved", "moved_bytes_total", "Bytes moved within the arena to make room."}, READ(s.totals.bytes_moved)},
     {{"expirations", "expirations_total", "Objects that outlasted their namespace's time to live."},
         READ(s.totals.expirations)},
     {{"bytes_pulled", "pulled_bytes_total", "Bytes from all peers."}, READ(s.pulls.bytes_pulled)},

@@ -21,6 +21,7 @@ constexpr size_t kHoldsPerOwnerMax = 65536;
 // One slice of the request loop finds, pins or unpins this many entries. It reserves, commits or removes fewer objects,
 // since each of those takes several times as long.
 constexpr size_t kEntriesPerSlice = 4096, kChangesPerSlice = 1024;
+constexpr uint64_t kMovedBytesPerSlice = 4U << 20U;
 constexpr size_t keys_per_slice(size_t ranks) { return kEntriesPerSlice / ranks; }
 static_assert(keys_per_slice(KVS_RANKS_MAX) != 0);
 

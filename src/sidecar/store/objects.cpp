@@ -7,8 +7,6 @@ namespace {
 
 // One turn of a sweep takes some tens of microseconds.
 constexpr unsigned kSweepSteps = 2048, kSweepStepsPerRemoval = 16;
-// How far from the last victim to look for a run of objects that can go: this many blocks, or times the size.
-constexpr uint64_t kRunSearchBlocks = 4096, kRunSearchFactor = 8;
 
 }  // namespace
 
@@ -18,8 +16,9 @@ uint32_t Objects::seal_of(const ObjectRecord& object, NamespaceId space) {
                           offsetof(ObjectRecord, key_bytes) - kFirst + object.key_size});
 }
 
-Objects::Objects(Records& records, Index& index, Namespaces& namespaces, EvictionPolicy policy)
+Objects::Objects(Records& records, Index& index, Namespaces& namespaces, EvictionPolicy policy, std::span<char> arena)
     : records_(records),
+      arena_(arena),
       table_(records.objects),
       index_(index),
       namespaces_(namespaces),
@@ -247,69 +246,6 @@ Slot Objects::take_slot(Victims victims) {
   // After a restart with a lower limit, each put brings the count one closer to it.
   if (totals_.records >= records_.max_objects() && (slot = victim(victims)) != kNoSlot) evict(slot);
   return table_.take();
-}
-
-// Takes the policy's victims up to the size wanted. If they leave no hole that large, it clears one near the last.
-bool Objects::make_room(uint64_t bytes, Victims victims) {
-  if (allocator_.fits(bytes)) return true;
-  uint64_t& refused_bytes = namespaces_.tenants[victims.owner].refused_bytes;
-  // Where held objects leave no run this long, a caller that keeps trying must not empty the cache for nothing.
-  const bool is_retry = bytes >= refused_bytes && allocator_.free_bytes() >= bytes;
-  const uint64_t allowed = is_retry ? 1 : bytes;
-  Allocator::Block hole = 0;
-  uint64_t evicted = 0;
-  while (evicted < allowed && !allocator_.fits(bytes)) {
-    const Slot slot = victim(victims);
-    if (slot == kNoSlot) break;
-    evicted += extent_bytes(table_[slot].size);
-    hole = evict(slot);
-  }
-  // All chains may share one root, so only the policy can tell that nothing but a prefix is left to take.
-  if (evicted >= allowed) victims.spared_chain = 0;
-  const bool has_room = allocator_.fits(bytes) || evict_run(hole, bytes, victims);
-  if (!has_room) refused_bytes = std::min(refused_bytes, bytes);
-  if (has_room && bytes >= refused_bytes) refused_bytes = UINT64_MAX;
-  return has_room;
-}
-
-// Finds adjacent blocks that can all go and span `bytes`, and only then evicts them.
-bool Objects::evict_run(Allocator::Block near, uint64_t bytes, Victims victims) {
-  const auto can_go = [&](Allocator::Block block) {
-    return allocator_.is_hole(block) || (block != 0 && !is_held(block) &&
-                                         (victims.spared_chain == 0 || table_[block].chain != victims.spared_chain) &&
-                                         (victims.owner == kNoTenant || pool_for(block) == victims.owner));
-  };
-  // The run grows towards its smaller neighbour, so that it takes little more than it needs.
-  Allocator::Block first = near;
-  Allocator::Block last = near;
-  uint64_t span = allocator_.size(near);
-  for (uint64_t blocks = 0, searched = 0; span < bytes; ++blocks) {
-    if (blocks > kRunSearchBlocks && searched > kRunSearchFactor * bytes) return false;
-    const Allocator::Block left = allocator_.before(first);
-    const Allocator::Block right = allocator_.after(last);
-    const bool is_open = can_go(last);
-    if (is_open && can_go(left) && (!can_go(right) || allocator_.size(left) < allocator_.size(right))) {
-      first = left;
-      span += allocator_.size(left);
-      continue;
-    }
-    last = right;
-    searched += allocator_.size(right);
-    if (is_open && can_go(right)) {
-      span += allocator_.size(right);
-    } else {
-      first = right;
-      span = can_go(right) ? allocator_.size(right) : 0;
-    }
-  }
-
-  std::vector<Slot> run;
-  for (Allocator::Block block = first, end = allocator_.after(last); block != end; block = allocator_.after(block)) {
-    if (!allocator_.is_hole(block)) run.push_back(block);
-  }
-  for (const Slot slot : run) evict(slot);
-  if (run.empty()) allocator_.prefer(first);
-  return allocator_.fits(bytes);
 }
 
 }  // namespace kvside

@@ -1,7 +1,7 @@
 // The life of an object: reserved, live, retiring, free. Every change goes through here, so that its record, its
 // extent, the index, the eviction order and the byte counts never disagree.
 //
-// Invariant: a pinned record keeps its extent. A reserved or retiring record is always pinned.
+// Invariant: a pinned record keeps its extent, and any other may move. A reserved or retiring record is always pinned.
 #pragma once
 
 #include <optional>
@@ -25,13 +25,14 @@ class Objects {
     uint64_t bytes_used = 0, bytes_reserved = 0, bytes_retiring = 0;
     uint64_t bytes_held = 0;
     uint64_t bytes_past_capacity = 0;
-    uint64_t evictions = 0, bytes_evicted = 0, expirations = 0;
+    uint64_t evictions = 0, bytes_evicted = 0, bytes_moved = 0, expirations = 0;
     uint64_t objects_stored = 0, bytes_stored = 0;  // By this node's clients.
     uint64_t pinned = 0, bytes_pinned = 0;          // By the operator.
   };
 
   // Rebuilds everything from the records. Once the holds have pinned theirs, call free_orphans().
-  Objects(Records& records, Index& index, Namespaces& namespaces, EvictionPolicy policy);
+  // With an empty `arena`, objects have places but no bytes.
+  Objects(Records& records, Index& index, Namespaces& namespaces, EvictionPolicy policy, std::span<char> arena);
   void free_orphans();
 
   const ObjectRecord& operator[](Slot slot) const { return table_[slot]; }
@@ -81,7 +82,7 @@ class Objects {
 
   // These two are in objects_shrink.cpp. The first is for a start: it evicts what the capacity has no room for, moves
   // the rest below the capacity, and returns the length that the arena still needs for held objects.
-  uint64_t compact(std::span<char> arena);
+  uint64_t compact();
   bool is_held_past_capacity();
 
   // These are in objects_quota_ttl.cpp. A value of 0 takes the term away.
@@ -105,6 +106,9 @@ class Objects {
     uint32_t spared_chain = 0;
     TenantId owner = kNoTenant;  // If set, only its objects.
   };
+  struct Run {
+    Allocator::Block first, last;
+  };
 
   static uint32_t seal_of(const ObjectRecord& object, NamespaceId space);
   [[nodiscard]] bool is_whole(const ObjectRecord& object) const;
@@ -121,12 +125,17 @@ class Objects {
   Allocator::Block evict(Slot slot);
   Slot victim(Victims victims) { return eviction_.victim(victims.spared_chain, victims.owner); }
   Slot take_slot(Victims victims);
+
+  // These four are in objects_room.cpp. An object that is to move has given up its extent, and another one fits.
   bool make_room(uint64_t bytes, Victims victims);
-  bool evict_run(Allocator::Block near, uint64_t bytes, Victims victims);
+  [[nodiscard]] std::optional<Run> find_run(Allocator::Block near, uint64_t bytes, uint64_t smaller_than,
+                                            Victims victims) const;
+  void clear(Run run);
+  void move(Slot slot);
 
   [[nodiscard]] uint64_t bytes_past_capacity(const ObjectRecord& object) const;
   [[nodiscard]] bool is_held_in_place(Slot slot) const;
-  void move_below_capacity(Slot slot, std::span<char> arena);
+  void move_below_capacity(Slot slot);
 
   [[nodiscard]] TenantId pool_for(Slot slot) const;
   void renew(Slot slot);
@@ -141,6 +150,7 @@ class Objects {
   uint64_t expire_copies(uint64_t unix_ms, int& steps);
 
   Records& records_;
+  std::span<char> arena_;
   Table<ObjectRecord>& table_;
   Index& index_;
   Namespaces& namespaces_;

@@ -1,6 +1,4 @@
 // Clears the part of the arena that lies past its capacity, after a start with a smaller size.
-#include <cstring>
-
 #include "sidecar/store/objects.h"
 
 namespace kvside {
@@ -22,7 +20,7 @@ bool Objects::is_held_past_capacity() {
   return std::ranges::any_of(past_capacity_, [&](Slot slot) { return is_held_in_place(slot); });
 }
 
-uint64_t Objects::compact(std::span<char> arena) {
+uint64_t Objects::compact() {
   // The policy chooses first, so that an object's place does not decide whether it stays.
   while (totals_.bytes_used + totals_.bytes_reserved + totals_.bytes_retiring > records_.capacity()) {
     const Slot slot = victim({});
@@ -36,31 +34,20 @@ uint64_t Objects::compact(std::span<char> arena) {
     if (is_held_in_place(slot)) {
       end = std::max(end, object.offset + extent_bytes(object.size));
     } else if (object.state == State::kLive) {
-      move_below_capacity(slot, arena);
+      move_below_capacity(slot);
     }
   }
   return end;
 }
 
-void Objects::move_below_capacity(Slot slot, std::span<char> arena) {
-  ObjectRecord& object = table_[slot];
-  const uint64_t bytes = extent_bytes(object.size);
+void Objects::move_below_capacity(Slot slot) {
+  const uint64_t bytes = extent_bytes(table_[slot].size);
   allocator_.release(slot);
   pin(slot);
   const bool has_room = bytes <= records_.capacity() && make_room(bytes, {});
   unpin(slot);
   if (!has_room) return (void)evict(slot);
-
-  // The record is free during the move, so a kill costs this object alone.
-  count(object, -1);
-  publish(object.state, State::kFree);
-  const uint64_t offset = allocator_.allocate(slot, bytes);
-  std::memmove(&arena[offset], &arena[object.offset], object.size);
-  fault("shrink.moved");
-  object.offset = offset;
-  object.seal = seal_of(object, space_of(object));
-  publish(object.state, State::kLive);
-  count(object, 1);
+  move(slot);
 }
 
 }  // namespace kvside

@@ -16,14 +16,23 @@ HoldRecord::Description describe(HoldId id, HoldKind kind, size_t ranks, bool un
 
 }  // namespace
 
-Store::Store(Records& records, Index& index, EvictionPolicy policy)
-    : namespaces(records), objects(records, index, namespaces, policy), holds(records, objects), index_(index) {}
+Store::Store(Records& records, Index& index, EvictionPolicy policy, std::span<char> arena)
+    : namespaces(records), objects(records, index, namespaces, policy, arena), holds(records, objects), index_(index) {}
 
 std::vector<NamespaceId> Store::open_spaces(const Request& request) {
   check_query(request);
   std::vector<NamespaceId> spaces;
   for (size_t rank = 0; rank < request.namespaces.size(); ++rank) {
     spaces.push_back(namespaces.open(as_view(request.namespaces[rank]), request.layout(rank)));
+  }
+  return spaces;
+}
+
+std::vector<NamespaceId> Store::find_spaces(const Request& request) const {
+  check_query(request);
+  std::vector<NamespaceId> spaces;
+  for (size_t rank = 0; rank < request.namespaces.size(); ++rank) {
+    spaces.push_back(namespaces.find(as_view(request.namespaces[rank]), request.layout(rank)));
   }
   return spaces;
 }
@@ -148,7 +157,9 @@ bool Store::reserve_slice(const Batch& batch, PinnedEntries& entries, size_t& ke
   // What is stored already is pinned first, so that making room for the rest cannot take it.
   if (entries.size() <= keys) entries.append(find(query.part(entries.size() - 1, kEntriesPerSlice)), keys + 1);
   if (entries.size() <= keys) return true;
-  for (const size_t end = std::min(keys, keys_done + kChangesPerSlice); keys_done < end; ++keys_done) {
+  const uint64_t moved_max = objects.totals().bytes_moved + kMovedBytesPerSlice;
+  for (const size_t end = std::min(keys, keys_done + kChangesPerSlice);
+       keys_done < end && objects.totals().bytes_moved < moved_max; ++keys_done) {
     if (entries[keys_done + 1] != kNoSlot) continue;
     const Slot slot = objects.reserve(batch.space, as_view(batch.keys[keys_done]), batch.sizes[keys_done],
                                       batch.unchained ? kNoSlot : entries[keys_done]);

@@ -31,11 +31,13 @@ struct Batch {
 
 class Store {
  public:
-  Store(Records& records, Index& index, EvictionPolicy policy);
+  Store(Records& records, Index& index, EvictionPolicy policy, std::span<char> arena);
 
   // Checks the request's keys too.
   std::vector<NamespaceId> open_spaces(const Request& request);
-  // The same for a request that names one namespace, which it does not make.
+  // The same, but it makes no namespace.
+  [[nodiscard]] std::vector<NamespaceId> find_spaces(const Request& request) const;
+  // For a request that names one namespace.
   [[nodiscard]] NamespaceId find_space(const Request& request) const;
   // The slots of a query's objects, in the order of a lease's entries. A prefix query has none past its first miss.
   [[nodiscard]] std::vector<Slot> find(const Query& query) const;

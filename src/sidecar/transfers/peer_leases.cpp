@@ -99,11 +99,7 @@ HoldId PeerLeases::renew(const Request& request, Time now) {
 }
 
 void PeerLeases::lock(const Request& request, const Caller& caller, Time now) {
-  check_query(request);
-  std::vector<NamespaceId> spaces;
-  for (size_t rank = 0; rank < request.namespaces.size(); ++rank) {
-    spaces.push_back(store_.namespaces.find(as_view(request.namespaces[rank]), request.layout(rank)));
-  }
+  const std::vector<NamespaceId> spaces = store_.find_spaces(request);
   Query query{spaces, request.keys, request.each, request.peek};
   const std::vector<Slot> found = store_.find(query);
   kvs_status of_disk = KVS_OK;

@@ -1,4 +1,4 @@
-// The verbs that read: they look keys up, make leases, and end them.
+// The verbs that read: they make leases, and end them.
 #include "sidecar/fetch/fetch.h"
 #include "sidecar/verbs/verbs.h"
 
@@ -53,26 +53,6 @@ Sliced send_lease(const NodeParts& node, HoldId id, uint64_t first_key, Caller c
     frame += pack_extents(extents);
   }
   caller.send(std::move(frame));
-}
-
-Sliced on_lookup(const NodeParts& node, const Request& request, Caller caller) {
-  if (takes_slices(request)) co_await kNextSlice;
-  const std::vector<NamespaceId> spaces = node.store.open_spaces(request);
-  const Query query{spaces, request.keys, request.each};
-  std::string found;
-  size_t hits = 0;
-  for (size_t first = 0; first < query.keys.size() && (query.each || hits == first);
-       first += keys_per_slice(spaces.size())) {
-    if (first != 0) co_await kNextSlice;
-    const Query part = query.part(first, keys_per_slice(spaces.size()));
-    const std::vector<Slot> entries = request.ram ? node.store.find(part) : node.store.find_in_any_tier(part);
-    hits += count_hits(entries, spaces.size());
-    for (size_t entry = 0; query.each && entry < entries.size(); ++entry)
-      found.push_back(entries[entry] != kNoSlot ? 1 : 0);
-  }
-  Reply reply{.count = hits, .found = found};
-  for (const NamespaceId space : spaces) reply.namespace_ids.push_back(static_cast<uint64_t>(space));
-  caller.reply(std::move(reply));
 }
 
 // Counts a new lease, and starts to fetch what it lacks.
@@ -196,7 +176,6 @@ void on_verify(const NodeParts& node, const Request& request, const Caller& call
 }  // namespace
 
 void add_lock_verbs(const NodeParts& node) {
-  serve(node, "lookup", on_lookup);
   serve(node, "lock", on_lock);
   serve(node, "prefetch", on_lock);
   serve(node, "join", on_join);

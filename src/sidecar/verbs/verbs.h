@@ -8,6 +8,7 @@ namespace kvside {
 class QueueVerbs;
 
 void add_session_verbs(const NodeParts& node);
+void add_lookup_verbs(const NodeParts& node);
 void add_lock_verbs(const NodeParts& node);
 void add_put_verbs(const NodeParts& node);
 void add_removal_verbs(const NodeParts& node);

@@ -1,0 +1,112 @@
+// Makes a hole for a new object. The policy chooses what goes, and other objects move out of the way.
+#include <cstring>
+
+#include "sidecar/store/objects.h"
+
+namespace kvside {
+namespace {
+
+// Up to this share of the arena, and this many times the size wanted, stays free so that few objects need to move.
+constexpr uint64_t kSlackShare = 64, kSlackFactor = 4;
+// How far from the last victim to look for a run: this many blocks, or times the size.
+constexpr uint64_t kRunSearchBlocks = 4096, kRunSearchFactor = 8;
+
+}  // namespace
+
+bool Objects::make_room(uint64_t bytes, Victims victims) {
+  if (allocator_.fits(bytes)) return true;
+  uint64_t& refused_bytes = namespaces_.tenants[victims.owner].refused_bytes;
+  // Where held objects leave no run this long, a caller that keeps trying must not empty the cache for nothing.
+  const bool is_retry = bytes >= refused_bytes && allocator_.free_bytes() >= bytes;
+  const uint64_t least = is_retry ? 1 : bytes;
+  const uint64_t slack = victims.owner != kNoTenant ? 0 : std::min(capacity() / kSlackShare, kSlackFactor * bytes);
+  Allocator::Block hole = 0;
+  uint64_t evicted = 0;
+  while ((evicted < least || allocator_.free_bytes() < bytes + slack) && !allocator_.fits(bytes)) {
+    const Slot slot = victim(victims);
+    if (slot == kNoSlot) break;
+    evicted += extent_bytes(table_[slot].size);
+    hole = evict(slot);
+  }
+  // All chains may share one root, so only the policy can tell that nothing but a prefix is left to take.
+  if (evicted >= least) victims.spared_chain = 0;
+  // An object as large as the new one has nowhere to move, so a run takes in such an object only if it must.
+  for (const uint64_t smaller_than : {bytes, UINT64_MAX}) {
+    if (allocator_.fits(bytes)) break;
+    if (const std::optional<Run> run = find_run(hole, bytes, smaller_than, victims)) clear(*run);
+  }
+  const bool has_room = allocator_.fits(bytes);
+  if (!has_room) refused_bytes = std::min(refused_bytes, bytes);
+  if (has_room && bytes >= refused_bytes) refused_bytes = UINT64_MAX;
+  return has_room;
+}
+
+// Finds adjacent blocks that span `bytes`, and that may all be evicted.
+std::optional<Objects::Run> Objects::find_run(Allocator::Block near, uint64_t bytes, uint64_t smaller_than,
+                                              Victims victims) const {
+  const auto can_go = [&](Allocator::Block block) {
+    return allocator_.is_hole(block) || (block != 0 && allocator_.size(block) < smaller_than && !is_held(block) &&
+                                         (victims.spared_chain == 0 || table_[block].chain != victims.spared_chain) &&
+                                         (victims.owner == kNoTenant || pool_for(block) == victims.owner));
+  };
+  // The run grows towards its smaller neighbour, so that it takes little more than it needs.
+  Run run{near, near};
+  uint64_t span = allocator_.size(near);
+  for (uint64_t blocks = 0, searched = 0; span < bytes; ++blocks) {
+    if (blocks > kRunSearchBlocks && searched > kRunSearchFactor * bytes) return std::nullopt;
+    const Allocator::Block left = allocator_.before(run.first);
+    const Allocator::Block right = allocator_.after(run.last);
+    const bool is_open = can_go(run.last);
+    if (is_open && can_go(left) && (!can_go(right) || allocator_.size(left) < allocator_.size(right))) {
+      run.first = left;
+      span += allocator_.size(left);
+      continue;
+    }
+    run.last = right;
+    searched += allocator_.size(right);
+    if (is_open && can_go(right)) {
+      span += allocator_.size(right);
+    } else {
+      run.first = right;
+      span = can_go(right) ? allocator_.size(right) : 0;
+    }
+  }
+  return run;
+}
+
+// Moves the run's objects into holes elsewhere, the largest first, and evicts those that find none.
+void Objects::clear(Run run) {
+  std::vector<Slot> slots;
+  for (Allocator::Block block = run.first; block != allocator_.after(run.last); block = allocator_.after(block)) {
+    if (!allocator_.is_hole(block)) slots.push_back(block);
+  }
+  std::ranges::stable_sort(slots, std::greater(), [&](Slot slot) { return table_[slot].size; });
+  Allocator::Block hole = run.first;
+  for (const Slot slot : slots) hole = allocator_.release(slot);
+  allocator_.close(hole);
+  for (const Slot slot : slots) {
+    if (allocator_.fits(extent_bytes(table_[slot].size))) {
+      move(slot);
+    } else {
+      evict(slot);
+    }
+  }
+  allocator_.open(hole);
+}
+
+// The record is free during the move, so a kill costs this object alone.
+void Objects::move(Slot slot) {
+  ObjectRecord& object = table_[slot];
+  count(object, -1);
+  publish(object.state, State::kFree);
+  const uint64_t offset = allocator_.allocate(slot, extent_bytes(object.size));
+  if (!arena_.empty()) std::memmove(&arena_[offset], &arena_[object.offset], object.size);
+  fault("move.copied");
+  object.offset = offset;
+  object.seal = seal_of(object, space_of(object));
+  publish(object.state, State::kLive);
+  count(object, 1);
+  totals_.bytes_moved += extent_bytes(object.size);
+}
+
+}  // namespace kvside
