@@ -1,4 +1,4 @@
-"""What the plug-ins for SGLang and LMCache share: a cache in which every failure is a miss.
+"""What the plug-ins for SGLang, LMCache and vLLM's offloading share: a cache in which every failure is a miss.
 
 An item, such as a page or a chunk, is a fixed number of pieces, and each piece is an object. So one native call copies
 a whole batch between scattered buffers and the arena, and checks every checksum.
@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from ._tensors import Data
 from .client import Client, Namespace, connect
@@ -20,7 +20,8 @@ from .holds import Lease
 from .identity import Identity
 
 log = logging.getLogger("kvside")
-KEYS_MAX = 65536
+T = TypeVar("T")
+KEYS_MAX, OBJECTS_MAX = 65536, 262144  # In one call.
 # It has a mark for each namespace that an engine has cleared on this node. Peers keep their copies, since no peer may
 # empty another, so no plug-in on this node asks them for a marked namespace.
 CLEARED_NAMESPACE = "kvside/cleared"
@@ -48,6 +49,8 @@ class Options:
                 wanted, is_good = "some text", isinstance(value, str) and value != ""
             elif defaults[name] == ():
                 wanted, is_good = "a list of texts", type(value) is list and all(type(each) is str for each in value)
+            elif type(defaults[name]) is int:
+                wanted, is_good = "a whole number from 1 to 4096", type(value) is int and 0 < value <= 4096
             else:
                 most = 1 if name.endswith("_share") else 3600
                 wanted = f"a number above 0 and up to {most}"
@@ -151,44 +154,63 @@ class Shelf:
     def put(
         self, items: Sequence[str], buffers: Sequence[Data], parent: str | None = None, chained: bool = True
     ) -> list[bool]:
-        statuses: Sequence[Status] = ()
+        statuses: list[Status] = []
         with self.store._forgiving():
             client, space, _ = self._open()
             before = self._keys([parent])[-1] if parent and chained else b""
-            try:
-                statuses = client.put(space, self._keys(items), buffers, parent=before, chained=chained)
-            except NoRoomError as error:
-                statuses = error.statuses
+            for keys in batches(self._keys(items), 1):
+                values = buffers[len(statuses) : len(statuses) + len(keys)]
+                try:
+                    statuses += client.put(space, keys, values, parent=before, chained=chained)
+                except NoRoomError as error:
+                    statuses += error.statuses
+                    break
+                before = keys[-1] if chained else b""
         return self._whole(items, [each in (Status.OK, Status.EXISTS) for each in statuses])
 
     def lock(self, items: Sequence[str], *, each: bool = False, peek: bool = False) -> "Found":
-        """Waits for what peers have. Items past the limit of one call are misses."""
+        """Waits for what peers have."""
         with self.store._forgiving():
-            client, space, cleared = self._open()
-            keys = self._keys(items[: KEYS_MAX // self.pieces])
-            local, timeout = client.lookup(cleared, [_mark(self.name)]) == 1, self.store.options.peer_timeout
-            lease = client.lock(space, keys, each=each, local=local, peek=peek, timeout=timeout)
-            lease.wait()
-            sizes = [found and found.size for found in lease.objects()]
-            return Found(self, self._whole(items, [size is not None for size in sizes]), lease, sizes)
+            client, space, is_local = self._open()
+            leases, sizes, timeout = [], list[int | None](), self.store.options.peer_timeout
+            for keys in batches(self._keys(items), 1):
+                leases.append(lease := client.lock(space, keys, each=each, local=is_local, peek=peek, timeout=timeout))
+                hits = lease.wait().hits
+                found = [one and one.size for one in lease.objects()]
+                sizes += found + [None] * (len(keys) - len(found))
+                if hits < len(keys) and not each:
+                    break
+            return Found(self, self._whole(items, [size is not None for size in sizes]), leases, sizes)
         return Found(self, [False] * len(items))
 
-    def find_here(self, items: Sequence[str]) -> list[bool]:
+    def count_leading(self, items: Sequence[str]) -> int:
+        """Of a chain, here or at peers. It pulls nothing. A chain loses its last pieces first, so those tell."""
         with self.store._forgiving():
-            client, space, _ = self._open()
-            return self._whole(items, client.find(space, self._keys(items[: KEYS_MAX // self.pieces])))
-        return [False] * len(items)
+            client, space, is_local = self._open()
+            keys = self._keys(items, self.pieces - 1)
+            return client.lookup(space, keys, peers=not is_local, timeout=self.store.options.peer_timeout)
+        return 0
 
-    def _open(self) -> tuple[Client, Namespace, Namespace]:
+    def find(self, items: Sequence[str]) -> list[bool]:
+        """Says which items are here or at peers. It pulls nothing."""
+        found: list[bool] = []
+        with self.store._forgiving():
+            client, space, is_local = self._open()
+            for keys in batches(self._keys(items), 1):
+                found += client.find(space, keys, peers=not is_local, timeout=self.store.options.peer_timeout)
+        return self._whole(items, found)
+
+    def _open(self) -> tuple[Client, Namespace, bool]:
+        """Also says whether the namespace was cleared, so that no peer may be asked."""
         client = self.store._up_client()
         if not self._spaces:
             self._spaces[:] = client.namespace(self.name), client.namespace(CLEARED_NAMESPACE)
             self.identity.publish(client)
         space, cleared = self._spaces
-        return client, space, cleared
+        return client, space, client.lookup(cleared, [_mark(self.name)]) == 1
 
-    def _keys(self, items: Sequence[str]) -> list[bytes]:
-        suffixes = [piece.to_bytes(4, "big") for piece in range(self.pieces)]
+    def _keys(self, items: Sequence[str], first_piece: int = 0) -> list[bytes]:
+        suffixes = [piece.to_bytes(4, "big") for piece in range(first_piece, self.pieces)]
         digests = (hashlib.sha256(item.encode()).digest()[:28] for item in items)
         return [digest + suffix for digest in digests for suffix in suffixes]
 
@@ -203,7 +225,7 @@ class Found:
 
     shelf: Shelf
     hits: list[bool]
-    lease: Lease | None = None
+    leases: Sequence[Lease] = ()
     sizes: Sequence[int | None] = ()
 
     def read(self, buffers: Sequence[Any]) -> list[bool]:
@@ -212,9 +234,9 @@ class Found:
             for size, buffer in zip(self.sizes, buffers, strict=False):
                 if size not in (None, wanted := memoryview(buffer).nbytes):
                     raise LayoutMismatchError(f"an object in {self.shelf.name} has {size} bytes, not {wanted}")
-            if self.lease:
-                self.lease.read(buffers)
-                return self.hits
+            for lease, some in zip(self.leases, batches(list(buffers), 1), strict=False):
+                lease.read(some)
+            return self.hits
         return [False] * len(self.hits)
 
 
@@ -235,5 +257,7 @@ def held_by_caller(kind: type) -> Any:
     return None
 
 
-def leading(hits: Sequence[bool]) -> int:
-    return [*hits, False].index(False)
+def batches(keys: list[T], namespaces: int) -> list[list[T]]:
+    """Each fits in one call."""
+    most = min(KEYS_MAX, OBJECTS_MAX // namespaces)
+    return [keys[first : first + most] for first in range(0, len(keys), most)]

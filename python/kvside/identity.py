@@ -202,12 +202,10 @@ class Identity:
             space = client.namespace(FACTS_NAMESPACE)
             client.set_quota(space, client.report()["bytes_capacity"] // FACTS_SHARE)
             client.set_priority(space, "high")
-            client.put(
-                space, [_record_key(self.namespace)], [zlib.compress(json.dumps(record).encode())], chained=False
-            )
+            client.put(space, [record_key(self.namespace)], [zlib.compress(json.dumps(record).encode())], chained=False)
 
 
-def _record_key(namespace: str) -> str:
+def record_key(namespace: str) -> str:
     return hashlib.sha256(namespace.encode()).hexdigest()
 
 
@@ -225,7 +223,7 @@ def _without_secrets(facts: Mapping[str, str]) -> Facts:
 
 def published(client: Client, namespace: str) -> tuple[Facts, Facts]:
     """The facts and the notes of a namespace, from this node or a peer. Raises NotFoundError if none has them."""
-    with client.lock(client.namespace(FACTS_NAMESPACE), [_record_key(namespace)]) as lease:
+    with client.lock(client.namespace(FACTS_NAMESPACE), [record_key(namespace)]) as lease:
         if not lease.wait().hits:
             raise NotFoundError(f"no engine has published the facts of the namespace {namespace}")
         packed = bytearray(len(lease.view(0)))

@@ -4,6 +4,7 @@ vLLM's wheel has no CPU kernels, so this supplies, in plain torch, the few that 
 the block tables, the cache's layout and every connector hook stay vLLM's own.
 """
 
+import cpu_recurrences
 import torch
 from vllm import _custom_ops
 from vllm.v1.worker.block_table import BlockTable
@@ -81,4 +82,13 @@ class Worker(CPUWorker):
         torch.ops._C.greedy_argmax = lambda logits: torch.argmax(logits, 1)
         torch.ops._C.rejection_greedy_sample_kernel_impl = accept_drafts
         BlockTable.compute_slot_mapping = compute_slot_mapping
+        cpu_recurrences.install()
         super().__init__(*args, **kwargs)
+
+    def load_model(self, *args, **kwargs):
+        """On a GPU, the warm-up makes a pipeline stage's input buffers."""
+        super().load_model(*args, **kwargs)
+        runner = self.model_runner
+        if self.parallel_config.pipeline_parallel_size > 1:
+            make = runner.model.make_empty_intermediate_tensors
+            runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)

@@ -37,7 +37,7 @@ import kvside
 from kvside import identity
 from kvside.sglang import settings
 
-PAGE, LAYERS = 4, 3
+PAGE, LAYERS, TOKENS = 4, 3, 512
 _folder = tempfile.TemporaryDirectory()
 
 
@@ -62,11 +62,15 @@ def keys_of(tokens):
 class Engine:
     """One rank's HiCache, driven as the radix cache drives it."""
 
-    def __init__(self, sidecar, mla=False, window=False, rank=(0, 1), dtype=torch.float16, own=(), **flags):
-        shape = {"kv_lora_rank": 16, "qk_rope_head_dim": 8} if mla else {"head_num": 2, "head_dim": 8}
-        device = (MLATokenToKVPool if mla else MHATokenToKVPool)(
-            size=512, page_size=PAGE, dtype=dtype, layer_num=LAYERS, device="cpu", enable_memory_saver=False, **shape
-        )
+    def __init__(
+        self, sidecar, mla=False, window=False, draft=False, rank=(0, 1), dtype=torch.float16, own=(), **flags
+    ):
+        shape = {"size": TOKENS, "page_size": PAGE, "dtype": dtype, "layer_num": LAYERS}
+        shape |= {"device": "cpu", "enable_memory_saver": False}
+        by_heads = MHATokenToKVPool(**shape, head_num=2, head_dim=8)
+        device = MLATokenToKVPool(**shape, kv_lora_rank=16, qk_rope_head_dim=8) if mla else by_heads
+        devices = {PoolName.KV: device} | ({PoolName.SWA: device} if window else {})
+        devices |= {PoolName.DRAFT: by_heads} if draft else {}
         words = command("KvsideStorage")
         extra = json.loads(words[words.index("--hicache-storage-backend-extra-config") + 1])
         extra["kvside"] |= {"dir": str(sidecar.dir), "timeout": 60, "peer_timeout": 60, **dict(own)}
@@ -76,13 +80,14 @@ class Engine:
             get_context().override_server_args(**{"model_path": MODEL} | flags, hicache_ratio=2.0, tp_size=rank[1]),
             get_parallel().override(tp_rank=rank[0], pp_rank=0, attn_dcp_rank=0),
         ):
-            names = [PoolName.KV, PoolName.SWA] if window else [PoolName.KV]
-            self.pools = {name: assembler.build_kv_host_pool(kv_pool=device, page_size=PAGE) for name in names}
+            self.pools = {
+                name: assembler.build_kv_host_pool(kv_pool=of, page_size=PAGE) for name, of in devices.items()
+            }
             entries = [
                 assembler.build_pool_entry(
                     name=name,
                     host_pool=pool,
-                    device_pool=device,
+                    device_pool=devices[name],
                     layer_mapping={layer: layer for layer in range(LAYERS)},
                     transfer_layer_id_max=LAYERS,
                     is_anchor=name == PoolName.KV,
@@ -90,7 +95,7 @@ class Engine:
                 for name, pool in self.pools.items()
             ]
             self.controller = HybridCacheController(
-                PagedTokenToKVPoolAllocator(512, PAGE, dtype, "cpu", device, need_sort=False),
+                PagedTokenToKVPoolAllocator(TOKENS, PAGE, dtype, "cpu", device, need_sort=False),
                 HostPoolGroup(entries),
                 PAGE,
                 None,
@@ -120,7 +125,8 @@ class Engine:
 
     def read(self, tokens, window=0):
         """Gives the pages of each pool that hit."""
-        extra = self._window(["unknown"] * window) if window else []
+        keys = keys_of(tokens) if PoolName.DRAFT in self.pools else ["unknown"] * window
+        extra = self._window(keys) if window else []
         self.controller.prefetch(CacheRequestHandle("request", 0), tokens, extra_pools=extra or None)
         operation = self.controller.prefetch_hit_queue.get(timeout=240)
         if not operation.storage_hit_count:
@@ -134,8 +140,10 @@ class Engine:
         return [self.contents(operation.host_indices[:done]), *windows]
 
     def _window(self, keys):
-        indices = self.allocate(len(keys), PoolName.SWA)
-        return [PoolTransfer(PoolName.SWA, indices, keys=keys, hit_policy=PoolHitPolicy.TRAILING_PAGES)]
+        """Or all pages of the draft."""
+        name = PoolName.DRAFT if PoolName.DRAFT in self.pools else PoolName.SWA
+        policy = PoolHitPolicy.TRAILING_PAGES if name == PoolName.SWA else PoolHitPolicy.ALL_PAGES
+        return [PoolTransfer(name, self.allocate(len(keys), name), keys=keys, hit_policy=policy)]
 
 
 def load_backend(config):
@@ -228,7 +236,27 @@ def test_a_prefix_ends_where_its_window_is_stored(sidecar, neighbour, start):
     assert reader.read(prompt(3), window=2) is None
     whole = [short[0] + long[0][4:], long[1]]
     assert reader.read(prompt(9), window=2) == whole
-    assert start(neighbour, window=True).read(prompt(9), window=2) == whole
+    far = start(neighbour, window=True)
+    assert far.read(prompt(7), window=2) == short
+    assert objects(neighbour, "sglang/") == objects(sidecar, "sglang/") // 2
+    assert far.read(prompt(9), window=2) == whole
+
+
+def test_each_rank_of_an_mla_model_stores_its_part_of_an_mha_draft(sidecar, start):
+    ranks = [{"mla": True, "draft": True, "rank": (rank, 2)} for rank in range(2)]
+    (latent, first), (_, second) = (start(sidecar, **each).write(prompt(3), window=3) for each in ranks)
+    assert [start(sidecar, **each).read(prompt(3), window=3) for each in ranks] == [[latent, first], [latent, second]]
+
+
+@pytest.mark.parametrize("layout", ["page_first", "page_first_direct", "layer_first"])
+def test_a_prefix_with_more_objects_than_one_call_takes_hits_whole(start, monkeypatch, layout):
+    """As many pages as a million tokens have at 64 a page."""
+    pages = 1 << 14
+    monkeypatch.setitem(globals(), "TOKENS", pages * PAGE)
+    with kvside.Sidecar("64MiB", flags=["--max-objects=200000"]) as sidecar:
+        engine = start(sidecar, hicache_mem_layout=layout, rank=(7, 8))
+        written = engine.write(prompt(pages))
+        assert written and engine.read(prompt(pages)) == written
 
 
 def test_it_goes_on_while_the_sidecar_is_down_and_clears_only_while_it_is_up(sidecar, start):

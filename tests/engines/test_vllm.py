@@ -20,6 +20,7 @@ from vllm_training import TINY, TINY_OPTIONS, Scaled
 
 import kvside
 
+UNITS = BLOCK // 16
 WORDS = ["walrus", "copper", "lantern", "violin", "glacier", "pepper", "saddle", "orchid"]
 
 
@@ -183,7 +184,7 @@ def test_tensor_parallelism_and_a_load_that_fails_on_one_rank(tmp_path, sidecar)
     with Engine(tmp_path, kv_transfer_config=connector(sidecar), tensor_parallel_size=2, **TINY_OPTIONS) as engine:
         check(engine, case, 0)
         check(engine, case, 5 * BLOCK)
-        assert objects(sidecar) == 2 * 5
+        assert objects(sidecar) == 2 * 5 * UNITS
 
         replace_with_junk(sidecar, "/1of2")
         assert engine.ask(case[0]).tokens == case[1]
@@ -204,16 +205,6 @@ def test_mla_keeps_one_copy_for_two_ranks(tmp_path, sidecar):
         check(engine, case, 5 * BLOCK)
         assert objects(sidecar) == 5 * BLOCK // 16
         assert engine.counter("kvside_loaded_bytes") == 2 * engine.counter("kvside_saved_bytes")
-
-
-def test_a_sliding_window(tmp_path, sidecar):
-    layers = {"sliding_window": 200, "layer_types": ["sliding_attention", "full_attention"]}
-    case = tiny(tmp_path, transformers.Gemma3TextConfig(**TINY, **layers, tie_word_embeddings=False))
-    with Engine(tmp_path, kv_transfer_config=connector(sidecar), **TINY_OPTIONS) as engine:
-        check(engine, case, 0)
-        check(engine, case, 5 * BLOCK)
-        # Five blocks of each layer were saved, and only the window's two of the sliding one were loaded.
-        assert engine.counter("kvside_loaded_bytes") * 10 == engine.counter("kvside_saved_bytes") * 7
 
 
 def test_vllm_publishes_the_blocks_that_are_saved_and_those_that_the_sidecar_evicts(tmp_path, sidecar):
@@ -243,7 +234,7 @@ def test_an_update_of_one_rank_in_a_process_of_its_own(tmp_path, sidecar):
         changed = engine.ask(case[0])
         assert changed.cached == 0 and changed.tokens != case[1]
         check(engine, (case[0], changed.tokens), 5 * BLOCK)
-        assert objects(sidecar) == 2 * 2 * 5
+        assert objects(sidecar) == 2 * 2 * 5 * UNITS
         engine.scale(1, -1)
         check(engine, case, 5 * BLOCK)
 

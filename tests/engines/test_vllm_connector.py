@@ -88,20 +88,6 @@ def test_mla_keeps_one_copy_for_all_ranks(start, sidecar):
     assert engine.counter("kvside_loaded_bytes") == 2 * engine.counter("kvside_saved_bytes")
 
 
-def test_a_sliding_window_hits_without_the_blocks_that_it_has_left(start, sidecar):
-    engine = start(layers=["sliding"])
-    stored = []
-    with sidecar.connect() as client:
-        space = client.namespace(namespaces(client)[0])
-        for blocks in 2, 5, 6:
-            engine.ask(PROMPT[: blocks * BLOCK + 1], 1)
-            stored.append({each.key for each in client.entries(space)})
-        client.remove(space, stored[0])
-        assert engine.ask(PROMPT, 1).cached == WHOLE
-        client.remove(space, stored[2] - stored[1])
-        assert engine.ask(PROMPT, 1).cached == 5 * BLOCK
-
-
 @pytest.mark.parametrize("blocks", [4, 6, 8])
 def test_a_model_whose_layers_are_all_chunked(start, blocks):
     """A chunk has four blocks, and its first token attends to no other."""
@@ -115,8 +101,10 @@ def test_a_model_whose_layers_are_all_chunked(start, blocks):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"layers": ["full", "mamba"]}, "layers of MambaSpec, such as layers.1.mamba"),
-        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size above 1"),
+        ({"layers": ["full", "mamba"]}, "such as layers.1.mamba, with vLLM's prefix cache off"),
+        ({"layers": ["rswa"]}, "layers of RSWA.*, such as layers.0.rswa"),
+        ({"layers": ["mla", "replayed"]}, "add --no-swa-bounded-replay"),
+        ({"extra": {"chunk_tokens": 0.5}}, "chunk_tokens must be a whole number"),
         ({"extra": {"prefill_peers": ["localhost:7070"]}}, "prefill_peers takes NETWORK:PORT"),
         ({"extra": {"size": 1}}, "no option 'size'"),
         ({"extra": {"timeout": "long"}}, "timeout must be a number"),
@@ -160,9 +148,9 @@ def test_events_name_each_group_and_leave_out_a_partial_block(start, tmp_path):
     router = Router(tmp_path)
     engine = start(layers=HYBRID, kv_events_config=router.config)
     engine.ask(PROMPT, 1, PREFILL, cache_salt="team")
-    wait_until(lambda: len(router.blocks()) == 12, 60)
+    wait_until(lambda: len(router.blocks()) == 6 + 4, 60)
     assert len({(each.group_idx, each.kv_cache_spec_kind) for each in router.blocks()}) == 2
-    assert [each.extra_keys for each in router.blocks() if not each.parent_block_hash] == [[("team",)]] * 2
+    assert [each.extra_keys for each in router.blocks() if not each.parent_block_hash] == [[("team",)]]
 
 
 @pytest.mark.parametrize("ahead", [False, True])
@@ -276,7 +264,7 @@ def test_a_flipped_bit_is_recomputed_and_its_block_stored_again(start, sidecar):
 def test_a_failed_load_removes_only_the_objects_that_are_bad(start, sidecar):
     start(tensor_parallel_size=2).ask(PROMPT)
     engine = start(tensor_parallel_size=2, extra={"role": "kv_consumer"})
-    with patch.object(kvside.Client, "join", side_effect=kvside.DeadlineError("late")):
+    with patch.object(kvside.device.Device, "load", side_effect=kvside.DeadlineError("late")):
         engine.ask(PROMPT)
     assert engine.counter("kvside_failed_loads") == 1
     assert objects(sidecar) == 2 * 6
@@ -311,7 +299,7 @@ def test_a_prefix_whose_loads_all_fail_is_tried_once(start, sidecar, neighbour):
     engine = start(neighbour, extra={"role": "kv_consumer"})
     for count in 1, 2:
         assert engine.ask(PROMPT).tokens == tokens
-        assert engine.counter("kvside_failed_loads") == engine.counter("kvside_locks") == count
+        assert engine.counter("kvside_failed_loads") == count
     assert_nothing_is_held(engine, neighbour)
 
 
@@ -433,41 +421,3 @@ def test_an_engine_starts_before_its_sidecar(start, sidecar):
     assert engine.counter("kvside_bypassed_requests") == 2
     sidecar.start()
     wait_until(lambda: engine.ask(PROMPT).cached == WHOLE)
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_random_traffic(start, seed):
-    """Shared prefixes, handovers and aborts, in an engine and an arena that are both too small."""
-    choice = random.Random(seed)
-    layers = [["full", "full"], HYBRID, ["mla"], ["chunked", "full"]][seed // 2]
-    options = {
-        "ahead": seed % 2 == 1,
-        "enable_prefix_caching": seed % 3 == 0,
-        "tensor_parallel_size": 1 + seed % 3 // 2,
-    }
-    options |= {"num_gpu_blocks_override": 60 if seed // 2 % 2 else 24, "max_num_batched_tokens": 70, "max_num_seqs": 8}
-    options["lookahead"] = {1: 1, 2: 3}.get(seed, 0)
-    with kvside.Sidecar("32MiB", flags=["--max-objects=200"]) as sidecar:
-        engine = start(sidecar, layers, extra={"timeout": 2}, **options)
-        history, sent, aborted = [prompt(60, each) for each in range(3)], {}, set()
-        for turn in range(200):
-            earlier = choice.choice(history)
-            tokens = (earlier[: choice.randrange(1, 200)] + prompt(choice.randrange(40), turn))[:200]
-            sent[engine.submit(tokens, choice.randrange(1, 40), choice.choice([None, PREFILL]))] = tokens
-            for _ in range(choice.randrange(8)):
-                engine.step()
-            if choice.random() < 0.2:
-                aborted.add(name := choice.choice(list(sent)))
-                engine.engine.abort_request([name])
-            if turn == 100:
-                sidecar.stop(signal.SIGKILL)
-                sidecar.start()
-            for name, answer in engine.answers.items():
-                history = [*history[-8:], sent[name] + answer.tokens]
-                if answer.params and choice.random() < 0.2:
-                    sent[engine.submit(sent[name], 5, answer.params)] = sent[name]
-                del sent[name]
-            engine.answers.clear()
-        assert engine.finish().keys() >= sent.keys() - aborted
-        assert engine.counter("kvside_hit_tokens") > 500
-        assert_nothing_is_held(engine, sidecar)

@@ -54,7 +54,7 @@ def test_what_decides_the_kv_keeps_engines_apart(start, monkeypatch):
     for options in (
         {"layout": "LBNHC"},
         {"layers": ["full", "narrow"], "layout": "BLHNC"},
-        {"tensor_parallel_size": 2},
+        {"pipeline_parallel_size": 2},
         {"hf_overrides": {"rms_norm_eps": 0.5}},
         {"kv_sharing_fast_prefill": True},
         {"extra": {"model_id": "other"}},
@@ -97,6 +97,7 @@ def test_harmless_changes_keep_the_cache(start, model, tmp_path_factory, monkeyp
     tokens = {"eos_token_id": [2, 5], "pad_token_id": 7, "transformers_version": "4.0.0"}
     (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | tokens))
     monkeypatch.setenv("VLLM_API_KEY", "secret")
+    monkeypatch.setenv("PYTHONHASHSEED", "7")
     for options in (
         {"model": copy, "served_model_name": "other", "seed": 5, "hf_token": "secret"},
         {"max_model_len": 200, "num_gpu_blocks_override": 100, "max_num_seqs": 3, "max_num_batched_tokens": 64},
@@ -114,14 +115,14 @@ def test_the_length_counts_under_longrope(start):
 
 def test_an_operator_can_see_what_keeps_two_engines_apart(start, sidecar, monkeypatch):
     start(hf_token="hunter2").ask(PROMPT)
-    monkeypatch.setenv("PYTHONHASHSEED", "7")
+    monkeypatch.setenv("VLLM_FLOAT32_MATMUL_PRECISION", "medium")
     assert start(hf_overrides={"rms_norm_eps": 0.5}).ask(PROMPT).cached == 0
     with sidecar.connect(timeout=60) as client:
         wait_until(lambda: len(client.entries(client.namespace(identity.FACTS_NAMESPACE))) == 2)
         assert [name.split("/")[1] for name in namespaces(client)] == ["LlamaForCausalLM-2x128"] * 2
         first, second = (identity.published(client, name) for name in namespaces(client))
     assert list(identity.differences(first[0], second[0])) == [
-        "environment.PYTHONHASHSEED",
+        "environment.VLLM_FLOAT32_MATMUL_PRECISION",
         "vllm.model_config.hf_config.rms_norm_eps",
     ]
     assert "hunter2" not in str([first, second]) and " at 0x" not in str(first)

@@ -1,7 +1,9 @@
 """Real vLLM with no GPU, each engine in a process of its own."""
 
+import itertools
 import json
 import multiprocessing
+import os
 import re
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -39,6 +41,17 @@ def connector(sidecar, role="kv_both", **extra):
     return json.loads(readme_flag()) | {"kv_role": role, "kv_connector_extra_config": extra}
 
 
+def offloading(spec="Spec", size=1 << 20, **extra):
+    """vLLM's own, with the copies of cpu_offloading.py."""
+    extra |= {"cpu_bytes_to_use": size, "spec_name": spec, "spec_module_path": "cpu_offloading"}
+    return {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+
+
+def multi(*children):
+    extra = {"connectors": list(children)}
+    return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+
+
 def namespaces(client):
     """The engines' own, sorted."""
     return sorted(
@@ -52,15 +65,21 @@ def objects(sidecar):
         return sum(len(client.entries(client.namespace(name))) for name in namespaces(client))
 
 
-def replace_with_junk(sidecar, suffix, same_size=False):
-    """In the namespace whose name ends so. An object of another size fails its load."""
+def group_of(key):
+    from kvside.vllm.keys import KEY
+
+    return KEY.unpack(key)[1]
+
+
+def replace_with_junk(sidecar, suffix, same_size=False, groups=None):
+    """In the namespace whose name ends so, of all groups or of these. An object of another size fails its load."""
     with sidecar.connect(timeout=60) as client:
         (name,) = (each for each in namespaces(client) if each.endswith(suffix))
         space = client.namespace(name)
-        entries = client.entries(space)
+        entries = [each for each in client.entries(space) if groups is None or group_of(each.key) in groups]
         keys = [each.key for each in entries]
         client.remove(space, keys)
-        client.put(space, keys, [bytes(each.size if same_size else 1) for each in entries], chained=False)
+        client.put(space, keys, [b"B" * (each.size if same_size else 1) for each in entries], chained=False)
 
 
 def flip_a_bit_of_each_block(sidecar, choice, hides_it=False):
@@ -112,6 +131,36 @@ class Answer(NamedTuple):
     tokens: list[int]
     cached: int
     params: dict | None
+
+
+class Call(NamedTuple):
+    name: str
+    began: float
+    seconds: float
+    cpu: float  # The seconds that its thread has run.
+
+
+class HookTimes:
+    """Notes each call that vLLM makes to these halves of a connector."""
+
+    def __init__(self, *halves):
+        from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
+
+        self.calls, self._is_inside = [], False
+        hooks = [name for name, each in (vars(KVConnectorBase_V1) | vars(SupportsHMA)).items() if callable(each)]
+        for half, name in itertools.product(halves, hooks):
+            if not name.startswith("_") and hasattr(half, name):
+                setattr(half, name, partial(self._call, name, getattr(half, name)))
+
+    def _call(self, name, hook, *arguments, **options):
+        if self._is_inside:
+            return hook(*arguments, **options)
+        self._is_inside, began, cpu = True, time.perf_counter(), time.thread_time()
+        try:
+            return hook(*arguments, **options)
+        finally:
+            self._is_inside = False
+            self.calls.append(Call(name, began, time.perf_counter() - began, time.thread_time() - cpu))
 
 
 class Driver:
@@ -166,11 +215,19 @@ class Driver:
         name = self.submit(prompt, tokens, params, **options)
         return self.finish()[name]
 
-    def generate(self, prompt):
+    def generate(self, prompt, tokens=1, params=None):
         """Takes no step after the request's last, as LLM.generate does in its caller's process."""
-        name = self.submit(prompt, 1)
+        name = self.submit(prompt, tokens, params)
         while name not in self.answers:
             self.step()
+        return self.answers[name]
+
+    def reset(self):
+        assert self.llm.reset_prefix_cache()
+
+    def sparse_groups(self):
+        managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
+        return [number for number, each in enumerate(managers) if each.get_num_skipped_tokens(1 << 20)]
 
     def counter(self, name):
         """A process has the counters of its newest engine only."""
@@ -180,10 +237,10 @@ class Driver:
 class Engine:
     """A Driver in another process."""
 
-    def __init__(self, model, driver=Driver, **options):
+    def __init__(self, model, driver=Driver, variables=None, **options):
         self._process = ProcessPoolExecutor(1, FORKS)
         try:
-            self._process.submit(_start, driver, model, options).result()
+            self._process.submit(_start, driver, model, variables or {}, options).result()
         except BaseException:
             self._process.shutdown()
             raise
@@ -202,8 +259,9 @@ class Engine:
         return self._process.submit(_call, method, arguments, options).result()
 
 
-def _start(driver, model, options):
+def _start(driver, model, variables, options):
     global _driver
+    os.environ.update(variables)
     _driver = driver(model, **options)
 
 

@@ -16,10 +16,11 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransfer,
     PoolTransferResult,
 )
+from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPool
 
-from .._shelves import Options, Shelf, Store, leading
+from .._shelves import Options, Shelf, Store, held_by_caller
 from ..errors import InvalidError
 from ..identity import Facts, Identity, facts_of
 from .watch import Use, namer
@@ -62,6 +63,8 @@ class KvsideStorage(HiCacheStorage):
         sizes = [len(each) for each in _buffers(host_pool, torch.arange(host_pool.page_size), 1)]
         is_sharded = host_pool_name == PoolName.MAMBA or isinstance(host_pool, MHATokenToKVPoolHost)
         is_shared = getattr(config, "is_rank_replicated", config.is_mla_model) and not is_sharded
+        if is_sharded and host_pool_name != PoolName.KV and not hasattr(HiCacheStorage, "rank_keyed_mha_drafts"):
+            _save_on_each_rank(host_pool_name)
         form = {
             "class": type(host_pool).__name__,
             "layout": host_pool.layout,
@@ -85,9 +88,9 @@ class KvsideStorage(HiCacheStorage):
         return self.batch_exists([key]) == 1
 
     def batch_exists(self, keys: list[str], extra_info: Extra = None) -> int:
-        """It pulls what peers have, so the read that follows is local."""
+        """It pulls nothing, since the other ranks and pools may cut the hit short."""
         shelf = self._shelf(PoolName.KV, "read")
-        return leading(shelf.lock(keys).hits) if shelf else 0
+        return shelf.count_leading(keys) if shelf else 0
 
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: list[PoolTransfer] | None = None, extra_info: Extra = None
@@ -147,15 +150,13 @@ class KvsideStorage(HiCacheStorage):
         if not (shelf := self._shelf(transfer.name, "read")):
             return []
         if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
-            return range(1, leading(shelf.lock(keys).hits) + 1)
+            return range(1, shelf.count_leading(keys) + 1)
         if transfer.hit_policy != PoolHitPolicy.TRAILING_PAGES:
             raise InvalidError(f"kvside does not support the hit policy {transfer.hit_policy}")
-        # To ask a peer is to pull, so peers are asked only for the window that makes the whole prefix usable.
         window = max(len(transfer.keys or ()), 1)
-        shelf.lock(keys[-window:], each=True)
         lengths, run = [], 0
-        for length, is_here in enumerate(shelf.find_here(keys), 1):
-            run = run + 1 if is_here else 0
+        for length, is_stored in enumerate(shelf.find(keys), 1):
+            run = run + 1 if is_stored else 0
             if run >= min(window, length):
                 lengths.append(length)
         return lengths
@@ -163,7 +164,7 @@ class KvsideStorage(HiCacheStorage):
     def _get(self, transfer: PoolTransfer, _: Extra) -> list[bool]:
         if not (shelf := self._shelf(transfer.name, "read")):
             return [False] * len(transfer.keys)
-        found = shelf.lock(transfer.keys, each=not _is_chain(transfer), peek=True)
+        found = shelf.lock(transfer.keys, each=not _is_chain(transfer))
         return found.read(self._buffers_of(transfer))
 
     def _set(self, transfer: PoolTransfer, extra: Extra) -> list[bool]:
@@ -177,6 +178,13 @@ class KvsideStorage(HiCacheStorage):
         if len(buffers) != len(transfer.keys) * self._forms[transfer.name][2]:
             raise InvalidError(f"{len(transfer.host_indices)} indices of {transfer.name} for {len(transfer.keys)} keys")
         return buffers
+
+
+def _save_on_each_rank(pool: PoolName) -> None:
+    """Under an MLA model, SGLang 0.5 has only the first rank write, although each has its own part of an MHA draft."""
+    if controller := held_by_caller(HybridCacheController):
+        by_default = controller.should_backup
+        controller.should_backup = lambda transfer: transfer.name == pool or by_default(transfer)
 
 
 def _is_chain(transfer: PoolTransfer) -> bool:

@@ -1,5 +1,6 @@
 """The KV connector for vLLM. docs/engines.md has the flag that loads it."""
 
 from .connector import KvsideConnector
+from .tier import KvsideTier
 
-__all__ = ["KvsideConnector"]
+__all__ = ["KvsideConnector", "KvsideTier"]

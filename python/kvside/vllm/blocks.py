@@ -1,43 +1,82 @@
-"""Which blocks a prefix consists of, and their keys."""
+"""Cuts a request's KV into the pieces that are stored as objects. docs/engines.md has the reasons.
+
+A unit is the smallest piece: one of the engine's blocks, or 16 tokens of it. A dense group needs all its tokens, and
+stores most of them in chunks of several units. A sparse group needs only a window or a state, and stores single units.
+"""
 
 import math
-from collections.abc import Container
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from vllm.config import VllmConfig
-from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, hash_block_tokens, resolve_kv_cache_block_sizes
-from vllm.v1.request import Request
 
-SALT_BYTES = 16
-Block = tuple[int, int]  # A KV cache group, and a position in the request's block table for that group.
+from .specs import is_compressed, is_state, served_groups, window_of
+
+HEAD_CHUNKS = 4  # A prompt's first tokens go unit by unit, since short prompts branch anywhere.
+CHECKPOINT_SHARE = 8  # The windows inside a prompt take at most this fraction of the bytes of its dense groups.
 
 
-def traits(group: Any, layer: str) -> list[Any]:
-    """vLLM's description of a layer's cache: its spec, and where that leaves it out (0.35), how blocks are kept."""
-    if hasattr(group, "manager_config"):
-        return [group.kv_cache_specs[layer], group.manager_config]
-    spec = group.kv_cache_spec
-    return [spec.kv_cache_specs[layer] if hasattr(spec, "kv_cache_specs") else spec]
+class Piece(NamedTuple):
+    group: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """One of vLLM's KV cache groups. Sizes are in tokens."""
+
+    number: int
+    manager: Any
+    block: int
+    unit: int
+    chunk: int
+    window: int  # The most that it attends to. It is 0 for a dense group, and one block for a state.
+    is_state: bool
+
+    def units(self, start: int, end: int) -> list[Piece]:
+        """Those with a token in the range. The last may be partly filled."""
+        firsts = range(start - start % self.unit, end, self.unit)
+        return [Piece(self.number, first, min(first + self.unit, end)) for first in firsts]
+
+    def floor(self, tokens: int) -> int:
+        """Rounds down to where a piece of the grid begins."""
+        return tokens - tokens % (self.unit if tokens < HEAD_CHUNKS * self.chunk else self.chunk)
+
+    def grid(self, start: int, end: int) -> list[Piece]:
+        """The whole pieces that a dense group stores of a long prompt, from the one that `start` lies in."""
+        start, end, head = self.floor(start), self.floor(end), HEAD_CHUNKS * self.chunk
+        chunks = [Piece(self.number, first, first + self.chunk) for first in range(max(start, head), end, self.chunk)]
+        return self.units(start, min(end, head)) + chunks
 
 
 class Geometry:
-    def __init__(self, config: VllmConfig, manager: KVCacheManager) -> None:
-        self._groups = manager.coordinator.single_type_managers
-        self._hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
-        _, self._hash_tokens = resolve_kv_cache_block_sizes(manager.kv_cache_config, config)
-        self._block_tokens: list[int] = [group.block_size for group in self._groups]
-        # With a draft model, vLLM 0.35 hashes a block only once it has this many tokens beyond it.
-        self.lookahead: int = getattr(config, "num_hash_lookahead_tokens", 0)
-        self._alignment = math.lcm(*self._block_tokens)
-        # vLLM rounds its own hit down to whole blocks before it tells the connector.
-        self.hides_short_hits: bool = config.cache_config.enable_prefix_caching and self._hash_tokens < self._alignment
-        self._slides = [bool(group.get_num_skipped_tokens(config.model_config.max_model_len)) for group in self._groups]
+    def __init__(self, config: VllmConfig, manager: KVCacheManager, units: dict[int, int], chunk_tokens: int) -> None:
+        """`units` has the number of units in a block of each group."""
+        cache, managers = manager.kv_cache_config, manager.coordinator.single_type_managers
+        self.groups: dict[int, Group] = {}
+        for number, described in served_groups(cache).items():
+            own, has_state = managers[number], is_state(described)
+            slides = own.get_num_skipped_tokens(config.model_config.max_model_len)
+            window = own.block_size if has_state else window_of(described) if slides else 0
+            unit = own.block_size // units[number]
+            chunk = unit * max(chunk_tokens // unit, 1)
+            self.groups[number] = Group(number, own, own.block_size, unit, chunk, window, has_state)
+        self.dense = [group for group in self.groups.values() if not group.window]
+        self.sparse = [group for group in self.groups.values() if group.window]
+        self.has_states = any(group.is_state for group in self.sparse)
+        # A draft model's KV at a position depends on this many tokens beyond it.
+        self.lookahead: int = max(getattr(config, "num_hash_lookahead_tokens", 0), config.num_prefill_lookahead_tokens)
+        self.alignment = math.lcm(*(group.block for group in self.groups.values()))
+        # Whether the engine can go on from the middle of a block.
+        self.has_partial_blocks = len(self.groups) == len(managers) and not (
+            self.has_states or any(map(is_compressed, cache.kv_cache_groups))
+        )
 
-    def is_one_chain(self) -> bool:
-        """Whether a hit is simply the leading blocks, as it is with no sliding window."""
-        return len(self._groups) == 1 and not self._slides[0]
+    def known(self, tokens: int) -> int:
+        """How many of a request's tokens have a KV that no later token changes."""
+        return max(tokens - self.lookahead, 0)
 
     def loadable(self, tokens: int) -> int:
         """The engine computes the last token itself, to sample from it."""
@@ -45,75 +84,31 @@ class Geometry:
 
     def align(self, tokens: int) -> int:
         """Rounds down to where every group has whole blocks."""
-        return tokens - tokens % self._alignment
+        return tokens - tokens % self.alignment
 
-    def key(self, request: Request, salt: bytes, block: Block, end: int) -> bytes:
-        """The key of the block as it stands once `end` tokens are computed, which may leave it partly filled."""
-        group, index = block
-        block_end = (index + 1) * self._block_tokens[group]
-        if block_end <= end:
-            digest = self.hash_at(request, block_end)
-        else:
-            whole = end // self._hash_tokens
-            start = whole * self._hash_tokens
-            extra, _ = generate_block_hash_extra_keys(request, start, end, 0)
-            parent = request.block_hashes[whole - 1] if whole else None
-            digest = hash_block_tokens(self._hash_function, parent, request.all_token_ids[start:end], extra)
-        return digest + group.to_bytes(2, "big") + salt
+    def to_hand_over(self, prompt_tokens: int) -> int:
+        tokens = self.loadable(prompt_tokens)
+        return tokens if self.has_partial_blocks else self.align(tokens)
 
-    def parts_of(self, key: bytes) -> tuple[bytes, int]:
-        """The block hash and the group."""
-        rest = key[:-SALT_BYTES]
-        return rest[:-2], int.from_bytes(rest[-2:], "big")
-
-    def hash_at(self, request: Request, end: int) -> bytes:
-        """Of the whole block that ends there."""
-        digest: bytes = request.block_hashes[end // self._hash_tokens - 1]
-        return digest
-
-    def tokens_of(self, block: Block) -> tuple[int, int]:
-        group, index = block
-        return index * self._block_tokens[group], (index + 1) * self._block_tokens[group]
-
-    def parent(self, request: Request, salt: bytes, block: Block) -> bytes | None:
-        """The key without which this block is of no use. Under a sliding window there is none."""
-        group, index = block
-        if self._slides[group]:
-            return None
-        return self.key(request, salt, (group, index - 1), index * self._block_tokens[group]) if index else b""
-
-    def span(self, group: int, start: int, end: int) -> range:
-        size = self._block_tokens[group]
-        return range(start // size, -(-end // size))
-
-    def between(self, start: int, end: int) -> list[Block]:
-        """Every block with a token in this range, in the order of their first tokens."""
-        sizes = self._block_tokens
-        blocks = [(group, i) for group in range(len(sizes)) for i in self.span(group, start, end)]
-        return sorted(blocks, key=lambda block: block[1] * sizes[block[0]])
-
-    def needed(self, start: int, end: int) -> list[Block]:
-        """What an engine that has `start` tokens must load to go on from `end`."""
-        return [(group, i) for group in range(len(self._groups)) for i in self._window(group, start, end)]
-
-    def longest_hit(self, start: int, end: int, held: Container[Block]) -> int:
-        """The furthest point, up to `end`, that the held blocks let the engine go on from."""
-        while end > start:
-            gaps = (
-                index * size
-                for group, size in enumerate(self._block_tokens)
-                for index in self._window(group, start, end)
-                if (group, index) not in held
-            )
-            if (gap := next(gaps, None)) is None:
-                return end
-            # Every point between the gap and `end` needs the missing block too.
-            end = self.align(gap)
-        return start
-
-    def _window(self, group: int, start: int, end: int) -> range:
-        first = self._groups[group].get_num_skipped_tokens(end)
-        if all(self._slides):
+    def first_needed(self, group: Group, end: int) -> int:
+        """Where the first block begins that the group needs to go on from `end`."""
+        first: int = group.manager.get_num_skipped_tokens(end)
+        if not self.dense:
             # Chunked layers need no block at the start of a chunk, but a hit must rest on something that is stored.
             first = min(first, end - 1)
-        return self.span(group, max(start, first), end)
+        return max(first - first % group.block, 0)
+
+    def windows(self, start: int, end: int) -> list[Piece]:
+        """What the sparse groups of an engine that has `start` tokens must load to go on from `end`."""
+        return [each for group in self.sparse for each in group.units(max(start, self.first_needed(group, end)), end)]
+
+    def bytes_between(self, start: int, end: int, unit_bytes: dict[int, int]) -> int:
+        """The size of a hit."""
+        firsts = {group: max(start, self.first_needed(group, end)) for group in self.groups.values()}
+        return sum(-((first - end) // group.unit) * unit_bytes[group.number] for group, first in firsts.items())
+
+    def checkpoint_interval(self, unit_bytes: dict[int, int]) -> int:
+        """The tokens between two points inside a prompt whose windows are stored."""
+        windows = sum((each.window + each.block) / each.unit * unit_bytes[each.number] for each in self.sparse)
+        per_token = sum(unit_bytes[each.number] / each.unit for each in self.dense or self.sparse)
+        return self.align(int(CHECKPOINT_SHARE * windows / per_token)) + self.alignment

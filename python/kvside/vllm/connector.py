@@ -20,10 +20,11 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from .._vllm_plugin import register
-from .messages import Saved, Shard, Step
+from .messages import Saved, Step
 from .metrics import Counts, Metrics
 from .scheduler import Scheduler
-from .settings import Settings, refuse_unsupported
+from .settings import Settings
+from .specs import refuse_unsupported
 from .watch import calling_core
 from .worker import Worker
 
@@ -40,11 +41,17 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         Settings.of(vllm_config)
         refuse_unsupported(vllm_config, kv_cache_config)
-        # Taken now, since vLLM later adds the layers that only read another layer's KV.
-        self._layer_names = [list(group.layer_names) for group in kv_cache_config.kv_cache_groups]
         self._counts = Counts()
         self._half: Scheduler | Worker | None = None
+        if role == KVConnectorRole.WORKER:
+            self._half = self._worker = Worker(vllm_config, kv_cache_config, self._counts)
         self._callers_exception: BaseException | None = None
+        self._unsaved: Step | None = None
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        """Each head lies in one piece, so that engines of any size can share. NIXL and vLLM's offloading ask the same."""
+        return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
 
     def shutdown(self) -> None:
         if self._half:
@@ -65,13 +72,15 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Shard]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        """The first hook after the workers have started. The metadata is that of other connectors, if there are any."""
         if self._half:
             return  # From 0.35, vLLM repeats this on each wake-up, with the same workers.
+        scheduler = calling_core().scheduler
         # vLLM's default fails the request. Under a MultiConnector, the policy is not in this connector's settings.
-        calling_core().scheduler.recompute_kv_load_failures = True
-        workers = [worker for _, worker in sorted(metadata.items())]
-        self._half = self._scheduler = Scheduler(self._vllm_config, self._kv_cache_manager, workers, self._counts)
+        scheduler.recompute_kv_load_failures = True
+        has_siblings = getattr(scheduler.connector, "sub_connectors", [self]) != [self]
+        self._half = self._scheduler = Scheduler(self._vllm_config, self._kv_cache_manager, self._counts, has_siblings)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -115,23 +124,17 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         return False, self._scheduler.finish(request)
 
     def reset_cache(self) -> bool:
+        self._scheduler.reset_siblings()
         return True  # Blocks go by the weights, so no reset makes them wrong.
 
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self.shutdown()
-        groups = [{name: kv_caches[name] for name in names} for names in self._layer_names]
-        earlier = self._half
-        self._half = self._worker = Worker(self._vllm_config, self._kv_cache_config, groups, self._counts)
-        if isinstance(earlier, Worker):
-            self._worker.take_over(earlier)
-
-    def get_handshake_metadata(self) -> Shard:
-        return self._worker.shard
+        self._worker.register(kv_caches)
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)
+        self._unsaved = connector_metadata
         self._callers_exception = sys.exception()  # The engine may be run from an `except` block.
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -144,11 +147,18 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         """Saves begin after the last layer, which leaves vLLM free to capture whole CUDA graphs."""
 
     def wait_for_save(self) -> None:
-        """vLLM calls this even on its way out of a forward pass that raised."""
+        self._start_saves()
+
+    def _start_saves(self) -> None:
+        """vLLM comes here even on its way out of a forward pass that raised."""
         has_raised, self._callers_exception = sys.exception() not in (None, self._callers_exception), None
-        self._worker.start_saves(self._get_connector_metadata(), has_raised)
+        step, self._unsaved = self._unsaved, None
+        if step is not None:
+            self._worker.start_saves(step, has_raised)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        if not self._worker.is_last_stage:
+            self._start_saves()  # With drafts, vLLM's first model runner calls wait_for_save on the last stage alone.
         self._worker.end_saves()  # Here, since vLLM 0.32 takes the counters before it asks for what was saved.
         return self._worker.end_loads(finished_req_ids)
 

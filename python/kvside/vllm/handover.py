@@ -23,20 +23,25 @@ def is_decoded_elsewhere(request: Request) -> bool:
     return bool(_params(request).get("do_remote_decode"))
 
 
+def is_prefilled_elsewhere(request: Request) -> bool:
+    return bool(_params(request).get("do_remote_prefill"))
+
+
 @dataclass
 class Handover:
     cache: str  # Equal where two engines give a block the same namespaces and key.
     tokens: int
     peer: str  # Where the prefill engine's sidecar listens, if it does.
 
-    def params(self) -> dict[str, Any]:
+    def params(self, has_siblings: bool) -> dict[str, Any]:
+        """A MultiConnector fails if two of its connectors set the same key."""
         own = {"kvside_cache": self.cache, "kvside_tokens": self.tokens, "kvside_peer": self.peer}
-        return {"do_remote_prefill": True, "do_remote_decode": False, **own}
+        return own if has_siblings else {"do_remote_prefill": True, "do_remote_decode": False, **own}
 
     @classmethod
     def of(cls, request: Request, cache: str, most: int) -> "Handover | None":
         params = _params(request)
-        if not params.get("do_remote_prefill"):
+        if "kvside_cache" not in params:
             return None
         tokens, peer = params.get("kvside_tokens"), params.get("kvside_peer")
         if type(tokens) is not int or not 0 < tokens <= most or not isinstance(peer, str):

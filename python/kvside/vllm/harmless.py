@@ -131,7 +131,17 @@ DRAFTING = _fields(
     """,
 )
 
-FIELDS = frozenset(SERVING | DRAFTING | PROVENANCE | CAPACITY | PLACEMENT | SPEED)
+# How the KV is cut up and hashed. The facts of the cache's tensors cover whatever of that reaches an object.
+SHAPE = (
+    _fields("ParallelConfig", "tensor_parallel_size world_size")
+    | _fields("SpeculativeConfig", "draft_tensor_parallel_size")
+    | _fields(
+        "CacheConfig",
+        "block_size effective_attention_block_size hash_block_size cache_hit_alignment_tokens prefix_caching_hash_algo",
+    )
+)
+
+FIELDS = frozenset(SERVING | DRAFTING | PROVENANCE | CAPACITY | PLACEMENT | SPEED | SHAPE)
 
 # These propose tokens from the text alone, and keep no KV.
 DRAFTS_WITH_NO_MODEL = ("ngram", "ngram_gpu", "suffix")

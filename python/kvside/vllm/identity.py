@@ -1,50 +1,51 @@
 """The facts of a worker: all that decides the bytes of a block, other than its tokens and the weights."""
 
 import os
+import socket
 import sys
 from pathlib import Path
-from typing import Any
 
-import torch
 import transformers
 import vllm
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from ..identity import Facts, digest_files, facts_of, model_name
+from ..identity import Facts, Identity, digest_files, facts_of, model_name
 from . import harmless
-from .blocks import traits
 from .messages import Shard
+from .pages import Pages
+from .settings import Settings
+
+MODEL_NAME_MAX = 200  # Characters, which leaves a namespace's name within its limit.
 
 
-def describe_shard(
-    config: VllmConfig, cache: KVCacheConfig, groups: list[dict[str, torch.Tensor]], index: int, sizes: list[int]
-) -> Shard:
+def describe_shard(config: VllmConfig, cache: KVCacheConfig, pages: Pages, rank: int) -> Shard:
     model, kv_dtype = config.model_config, config.cache_config.cache_dtype
-    layers = {
-        name: " ".join(map(str, [number, traits(group, name), *_layer(config, name, pages)]))
-        for number, (group, members) in enumerate(zip(cache.kv_cache_groups, groups, strict=True))
-        for name, pages in members.items()
-    }
-    facts = settings_facts(config) | facts_of(layers, "layer") | {"layer_order": " ".join(layers)}
-    spec = traits(cache.kv_cache_groups[0], next(iter(groups[0])))[0]
     return Shard(
-        index,
+        rank // config.parallel_config.tensor_parallel_size,
+        pages.index,
+        pages.split,
+        pages.other_splits,
         model_name(model.hf_config),
-        facts | {"kv_layout": str(cache.kv_cache_layout)},
-        f"{index}of{config.parallel_config.tensor_parallel_size // cache.kv_tp_replicas}",
-        f"{model.dtype} kv={kv_dtype} {cache.kv_cache_layout} block={spec.block_size} groups={len(groups)}",
-        sizes,
-        machine(),
+        settings_facts(config) | pages.facts | {"kv_layout": str(cache.kv_cache_layout)},
+        f"{model.dtype} kv={kv_dtype} {cache.kv_cache_layout} groups={len(pages.units)}",
+        pages.units,
+        pages.unit_bytes,
+        host_of(Settings.of(config)),
     )
 
 
-def machine() -> str:
-    """The same in every container on one kernel."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text()
+def identity_of(config: VllmConfig, model_id: str | None, name: str, facts: Facts, weights: str, part: str) -> Identity:
+    model, more = config.model_config, {"weights": weights} | ({"model_id": model_id} if model_id else {})
+    notes = {"model": str(model.model), "served_as": str(model.served_model_name)}
+    return Identity("vllm", (model_id or name)[:MODEL_NAME_MAX], facts | more, part, notes)
+
+
+def host_of(settings: Settings) -> str:
+    """Two pods on one kernel may each have a sidecar at the same path, so the host's name counts too."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {socket.gethostname()} {settings.dir or os.environ.get('KVSIDE_DIR')}"
 
 
 def media_is_named_by_request(config: VllmConfig) -> bool:
@@ -80,9 +81,7 @@ def settings_facts(config: VllmConfig) -> Facts:
         facts |= _code_facts()
     # vLLM's version stands for the defaults.
     variables = os.environ.keys() & envs.environment_variables.keys() - harmless.VARIABLES
-    seed = resolve_none_hash_seed(get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo))
-    environment = {name: os.environ[name] for name in variables} | {"PYTHONHASHSEED": seed}
-    return facts | facts_of(environment, "environment") | {"version": vllm.__version__}
+    return facts | {f"environment.{name}": repr(os.environ[name]) for name in variables} | {"version": vllm.__version__}
 
 
 def _code_facts() -> Facts:
@@ -90,10 +89,3 @@ def _code_facts() -> Facts:
     remote = [module for name, module in list(sys.modules.items()) if name.startswith("transformers_modules.")]
     files = {Path(each.__file__) for each in remote if each.__file__ and not hasattr(each, "__path__")}
     return {"code.transformers": transformers.__version__, "code.remote": digest_files(sorted(files))}
-
-
-def _layer(config: VllmConfig, name: str, pages: torch.Tensor) -> list[Any]:
-    """Blocks are copied as opaque bytes, and the attention kernel decides their inner order."""
-    layer = config.compilation_config.static_forward_context[name]
-    inner_order = sorted(range(1, pages.dim()), key=lambda dim: (pages.size(dim) > 1) * pages.stride(dim))
-    return [layer.get_attn_backend().get_name(), getattr(layer, "isa", None), pages.dtype, pages.shape[1:], inner_order]

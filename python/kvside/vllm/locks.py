@@ -1,141 +1,148 @@
 """The scheduler's locks, which hold a bounded share of the arena together with those of the node's other engines."""
 
+import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
+from .._shelves import batches
 from ..client import Client
 from ..errors import Error
-from ..holds import Lease, Token
-from ..identity import Identity
-from .blocks import Block
-from .messages import Shard
-from .session import Session, Spaces, log
+from ..holds import Lease
+from .blocks import Geometry
+from .search import Hit, Query, Search
+from .session import Session, log
 from .settings import Settings
+from .shards import Shards, Spaces
 
 # Locks whose loads have not begun. With more, requests would look before those ahead of them had stored anything.
 LOCKS_AHEAD = 32
-KEYS_MAX, OBJECTS_MAX = 65536, 262144  # In one query.
-Answer = Future[tuple[Lease, Token] | None]  # None: the node holds too much, so the lock was not taken.
+LONG_TOKENS = 16384  # The keys of a longer prompt take too long to wait for in a hook.
 
 
 class Lock:
-    answer: Answer
+    answer: Future[Hit | None]  # None: the node holds too much, so the lock was not taken.
 
-    def __init__(self, blocks: list[Block], keys: list[bytes], namespaces: tuple[str, ...], size: int) -> None:
-        self.blocks, self.keys, self.namespaces, self.size = blocks, keys, namespaces, size
-        self.held: dict[Block, int] | None = None  # Once the lock has ended: what hit, with the index of its key.
-        self.peer_share = 0.0
+    def __init__(self, query: Query, spaces: Spaces, size: int) -> None:
+        self.query, self.spaces, self.size = query, spaces, size
+        self.hit: Hit | None = None  # Once the lock has ended.
+        self.leases: list[Lease] = []
+        self.is_released = False
 
 
 class Locks:
-    def __init__(self, settings: Settings, shards: list[Shard], is_one_chain: bool) -> None:
-        self._settings, self._shards, self._each = settings, shards, not is_one_chain
-        self._block_bytes = [sum(sizes) for sizes in zip(*(shard.object_bytes for shard in shards), strict=True)]
+    def __init__(self, settings: Settings, shards: Shards, geometry: Geometry) -> None:
+        self._settings, self._shards, self._geometry = settings, shards, geometry
         self._ahead: set[Lock] = set()
         self._size = 0
-        self._taken: set[Lock] = set()  # Those that may hold something. The session's thread adds them.
+        self._taken: set[Lock] = set()  # Those that may hold something. The threads that search add them.
+        self._taking = threading.Lock()
         self._is_full = self._has_asked_again = False
-        self._spaces, self._identities = Spaces(shards), list[Identity]()
-        self.namespaces: tuple[str, ...] = ()  # Empty while the weights have no name.
-        self.session = Session(settings, "vllm scheduler", self._attach)
+        self.spaces = Spaces(shards, None)
+        self.session = Session(settings, "vllm scheduler", self._attach, LOCKS_AHEAD)
 
     def _attach(self, client: Client) -> None:
         self.client, self.address = client, str(self._read_stats(client)["listen"])
-        self._announce(client)
+        self.spaces.announce(client)
 
     def _read_stats(self, client: Client) -> dict[str, Any]:
         stats: dict[str, Any] = client.report()
         self._most = stats["bytes_capacity"] * self._settings.lock_share
         return stats
 
-    def rename(self, identities: list[Identity]) -> None:
-        self._identities, self.namespaces = identities, tuple(each.namespace for each in identities)
+    def rename(self, weights: str | None) -> None:
+        self.spaces = Spaces(self._shards, weights)
         if self.session.up:
-            self.session.ask(self._announce)
-
-    def _announce(self, client: Client) -> None:
-        for identity in self._identities:
-            client.ping()  # `publish` would wait out a frozen sidecar for each shard, and tell nobody.
-            identity.publish(client)
+            self.session.ask(self.spaces.announce)
 
     def next_step(self) -> None:
         self._is_full = self._has_asked_again = False
 
-    def has_room(self, blocks: list[Block] | None = None) -> bool:
-        """Once one is refused, so are the rest in that step, or small prompts would starve a large one."""
-        too_large = self._size and self._size + self._size_of(blocks or []) > self._most
+    def start(self, query: Query) -> Lock | None:
+        """Once one finds no room, so do the rest in that step, or small prompts would starve a large one."""
+        size = self._size_of(query, query.end)
+        too_large = self._size and self._size + size > self._most
         self._is_full = self._is_full or bool(too_large) or len(self._ahead) >= LOCKS_AHEAD
-        return not self._is_full
-
-    def start(self, blocks: list[Block], keys: list[bytes]) -> Lock:
-        keys = keys[: min(KEYS_MAX, OBJECTS_MAX // len(self._shards))]
-        lock = Lock(blocks, keys, self.namespaces, self._size_of(blocks))
+        if self._is_full:
+            return None
+        lock = Lock(query, self.spaces, size)
         self._ask(lock)
         self._ahead.add(lock)
-        self._size += lock.size
+        self._size += size
         return lock
 
     def _ask(self, lock: Lock) -> None:
-        def take(client: Client) -> tuple[Lease, Token] | None:
-            # An engine that holds nothing never waits, so no neighbour can starve it.
-            if self._taken and self._read_stats(client)["bytes_held"] + lock.size > self._most:
-                return None
-            spaces = self._spaces.open(client, lock.namespaces)
-            lease = client.lock(spaces, lock.keys, each=self._each, timeout=self._settings.peer_timeout)
-            token = lease.share()
-            self._taken.add(lock)
-            return lease, token
+        is_short = lock.query.known < LONG_TOKENS
+        lock.answer = self.session.ask(lambda client: self._take(client, lock), may_block=True, is_brief=is_short)
 
-        lock.answer = self.session.ask(take)
+    def _take(self, client: Client, lock: Lock) -> Hit | None:
+        """If a pull falls short, a second search settles for what has arrived."""
+        query, deadline = lock.query, time.monotonic() + self._settings.peer_timeout
+        spaces = {each: lock.spaces.open(client, each) for each in lock.spaces.splits(client, query.is_handover)}
+        pulled = 0
+        for until in deadline, 0.0:
+            hit, size = Search(self._geometry, query, client, spaces, until).run(), 0
+            if not hit.objects or lock.is_released:
+                return hit
+            parts = [
+                (split, some) for split, each in hit.objects.items() for some in batches([*each], len(spaces[split]))
+            ]
+            with self._taking:
+                if lock.is_released or not self.session.up:
+                    break
+                # An engine that holds nothing never waits, so no neighbour can starve it.
+                size = self._size_of(query, hit.end)
+                if until and self._taken and self._read_stats(client)["bytes_held"] + size > self._most:
+                    return None
+                self._taken.add(lock)
+                earlier, left = len(lock.leases), max(deadline - time.monotonic(), 0.001)
+                for split, some in parts:
+                    keys = [hit.objects[split][each] for each in some]
+                    lock.leases.append(client.lock(spaces[split], keys, ram=not until, peek=not until, timeout=left))
+            is_whole = True
+            for (_, some), lease in zip(parts, lock.leases[earlier:], strict=True):
+                while not (result := lease.wait(timeout=0.1)).done and not lock.is_released:
+                    pass
+                is_whole = is_whole and result.hits == len(some)
+                pulled += sum(each.end - each.start for each in some[result.hits - result.peer_hits : result.hits])
+            if is_whole:
+                hit.peer_share = min(pulled / sum(each.end - each.start for _, some in parts for each in some), 1)
+                return hit
+        return Hit(query.start)
 
-    def poll(self, lock: Lock) -> dict[Block, int] | None:
-        """Costs no round trip, but for one a step while the node holds too much. A lock that failed holds nothing."""
-        if lock.held is None and lock.answer.done():
+    def poll(self, lock: Lock) -> Hit | None:
+        """It never waits, but asks once a step while the node holds too much. A lock that failed holds nothing."""
+        if lock.hit is None and lock.answer.done():
             try:
-                if taken := lock.answer.result():
-                    self._read(lock, taken[0])
-                elif not self._has_asked_again:
+                lock.hit = lock.answer.result()
+                if not lock.hit and not self._has_asked_again:
                     self._is_full = self._has_asked_again = True
                     self._ask(lock)
             except Error as error:
                 log.debug("kvside: a lock failed: %s", error)
-                lock.held = {}
-            if lock.held is not None:
-                self._resize(lock, self._size_of(list(lock.held)))
-        return lock.held
+                lock.hit = Hit(lock.query.start)
+            if lock.hit:
+                self._resize(lock, self._size_of(lock.query, lock.hit.end))
+        return lock.hit
 
-    def share(self, lock: Lock) -> Token:
+    def begin_load(self, lock: Lock) -> None:
         self._ahead.discard(lock)
-        taken = lock.answer.result()
-        assert taken
-        return taken[1]
 
     def release(self, lock: Lock) -> None:
         self._ahead.discard(lock)
         self._resize(lock, 0)
-        lock.held = {}
+        lock.is_released = True
         lock.answer.add_done_callback(lambda _: self._unlock(lock))
 
     def _unlock(self, lock: Lock) -> None:
         self._taken.discard(lock)
-        with suppress(Error):
-            if taken := lock.answer.result():
-                taken[0].unlock(wait=False)
+        while lock.leases:
+            with suppress(Error):
+                lock.leases.pop().unlock(wait=False)
 
-    def _read(self, lock: Lock, lease: Lease) -> None:
-        result = lease.poll()
-        if not result.done:
-            return
-        found: list[int] | range = range(result.hits)
-        if self._each and result.hits:
-            objects, ranks = lease.objects(), len(self._shards)
-            found = [key for key in range(len(objects) // ranks) if all(objects[key * ranks : (key + 1) * ranks])]
-        lock.held = {lock.blocks[key]: key for key in found}
-        lock.peer_share = result.peer_hits / max(result.hits, 1)
-
-    def _size_of(self, blocks: list[Block]) -> int:
-        return sum(self._block_bytes[group] for group, _ in blocks)
+    def _size_of(self, query: Query, end: int) -> int:
+        return self._geometry.bytes_between(query.start, end, self._shards.unit_bytes) if end > query.start else 0
 
     def _resize(self, lock: Lock, size: int) -> None:
         self._size += size - lock.size

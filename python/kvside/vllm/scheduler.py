@@ -1,4 +1,4 @@
-"""The scheduler's half: finds each request's prefix, and plans the loads and saves.
+"""The scheduler's half: takes each request through its lookup, its load and its saves.
 
 Every load ends before its request runs. So no step computes from a load that failed, and none stores what came of one.
 
@@ -9,7 +9,7 @@ of that belongs to neither version, so such a request loads and saves nothing un
 import hashlib
 import itertools
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -19,22 +19,26 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from ..identity import Identity
-from .blocks import SALT_BYTES, Geometry
-from .events import Offer, Offers, Reporter
-from .handover import Handover, Links, is_decoded_elsewhere
-from .identity import machine, media_is_named_by_request
-from .locks import Lock, Locks
-from .messages import Adapter, Load, Save, Saved, Shard, Step
+from .blocks import Geometry, Piece
+from .events import Offers, Reporter
+from .handover import Handover, Links, is_decoded_elsewhere, is_prefilled_elsewhere
+from .identity import media_is_named_by_request
+from .keys import Keys
+from .ledger import Ledger
+from .locks import LONG_TOKENS, Lock, Locks
+from .messages import OWN, Adapter, Load, Saved, Span, Step
 from .metrics import Counts
+from .saves import Batch, Plan, Planner, Progress
+from .search import Hit, Query
 from .session import log
 from .settings import Settings
+from .shards import Shards
 from .watch import Watch
-from .worker import Worker
+from .worker import Worker, in_worker
 
 RETRY_SECONDS = 0.005, 0.2  # The first and the longest pause between the locks of a handover.
 UNREADY_SECONDS = 1.0  # How long a worker's word that it cannot copy holds, if no step follows.
-MODEL_NAME_MAX = 200  # Characters, which leaves a namespace's name within its limit.
+LOADS_MAX = 3  # Of one request. Each goes without the pieces that the earlier ones have failed on.
 
 
 class Phase(Enum):
@@ -44,6 +48,7 @@ class Phase(Enum):
     LOOKING = auto()  # It waits for room for a lock, for the lock, or for a prefill engine.
     MATCHED = auto()  # Its hit is known, and may be empty. It waits for vLLM's blocks.
     LOADING = auto()
+    ADMITTED = auto()  # It has its blocks, and has computed nothing yet.
     COMPUTING = auto()
 
 
@@ -55,18 +60,20 @@ class State:
     adapter: Adapter | None = None
     weights: str | None = None
     salt: bytes = b""
+    keys: Keys | None = None
     version: str | None = None  # Names the weights and the adapter that all its KV is from. With None it goes uncached.
     is_mixed: bool = False  # Whether it builds on what vLLM has cached of another version.
+    may_save: bool = True
     handover: Handover | None = None
     handover_began: float = 0
     not_before: float = 0
     lock: Lock | None = None
     start: int = 0  # The tokens that the engine had, when it last asked.
-    end: int = 0  # From MATCHED on, how many it would have after a load.
-    has_failed: bool = False
+    hit: Hit = field(default_factory=lambda: Hit(0))  # From MATCHED on.
+    loads_left: int = LOADS_MAX
+    missing: set[Piece] = field(default_factory=set)
     was_bypassed: bool = False
-    saved: int = 0
-    tail: int = 0  # The tokens to hand over, until their partial block is saved.
+    progress: Progress = field(default_factory=Progress)
     handed_over: int = 0
 
     @property
@@ -75,28 +82,30 @@ class State:
 
 
 class Scheduler:
-    def __init__(self, config: VllmConfig, manager: KVCacheManager, workers: list[Shard], counts: Counts) -> None:
-        if any(worker.machine != machine() for worker in workers):
-            raise ValueError("kvside does not support workers on another machine than their scheduler")
-        self._config, self._manager, self._counts = config, manager, counts
-        self._settings = Settings.of(config)
-        self._geometry = Geometry(config, manager)
-        self._workers = len(workers)
-        shards = self._shards = [shard for _, shard in sorted({worker.index: worker for worker in workers}.items())]
-        self._locks = Locks(self._settings, shards, self._geometry.is_one_chain())
-        self._links = Links(self._settings)
+    def __init__(self, config: VllmConfig, manager: KVCacheManager, counts: Counts, has_siblings: bool) -> None:
+        """The siblings are the other connectors of a MultiConnector."""
+        self._config, self._counts, self._has_siblings = config, counts, has_siblings
+        settings = self._settings = Settings.of(config)
+        self._watch = Watch(config, settings.model_id)
+        self._watch.follow(manager, self._void_reports)
+        self._shards = Shards(config, settings, self._watch.call(in_worker, Worker.begin))
+        geometry = self._geometry = Geometry(config, manager, self._shards.units, settings.chunk_tokens)
+        # vLLM rounds its own hit down to whole blocks before it tells the connector.
+        self._hides_short_hits = manager.enable_caching and manager.block_pool.hash_block_size < geometry.alignment
+        self._locks = Locks(settings, self._shards, geometry)
+        self._planner = Planner(geometry, manager, self._shards.unit_bytes)
+        self._links = Links(settings)
         self._turns = itertools.count()
         self._states: dict[str, State] = {}
         self._step = Step(0)
         self._unready_until = 0.0
-        # By step: the workers yet to end, and the blocks that they read. A reference of ours keeps vLLM from reusing
-        # those, whatever becomes of their request. It would also fail a reset of vLLM's cache, so we hold it only
-        # while there are requests: with none, no block is handed out.
-        self._saving: dict[int, tuple[int, list[Any]]] = {}
+        self._saving: dict[int, tuple[int, list[Batch], Offers]] = {}  # By step, with the workers that are yet to end.
+        self._answers: list[tuple[State, Batch, int]] = []  # Their ends wait for a step, with the watch's doubts.
+        self._siblings_blocks = Ledger()
+        # A sibling may load within a step. vLLM learns of a failure only after that step, and shares the blocks at once.
+        self._unconfirmed_until = 0
         reports = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
-        self.reporter = Reporter(self._settings, shards, self._geometry, manager) if reports else None
-        self._unreported: dict[int, Offers] = {}  # By the step that saves them.
-        self._watch = Watch(config, self._settings.model_id, self._void_reports)
+        self.reporter = Reporter(settings, geometry, manager) if reports else None
         self._weights: str | None = None
         self._settle()
 
@@ -108,145 +117,153 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         if not self._states:
-            for _, read in self._saving.values():
-                self._manager.block_pool.touch(read)
+            self._planner.pause(False)
             self._watch.end_idleness()
-        state = self._states[request.request_id] = State(request, next(self._turns))
-        state.tail = self._geometry.loadable(request.num_prompt_tokens) if is_decoded_elsewhere(request) else 0
+        self._states[request.request_id] = State(request, next(self._turns))
 
     def match(self, request: Request, computed: int) -> int | None:
         """How many tokens a load would add, or None if that is not known yet. vLLM asks again in every step."""
         state = self._states[request.request_id]
         self._settle()
-        if state.phase in (Phase.NEW, Phase.COMPUTING) or state.weights != self._weights:
+        if state.phase in (Phase.NEW, Phase.ADMITTED, Phase.COMPUTING) or state.weights != self._weights:
             self._identify(state)
         state.is_mixed = self._builds_on_other_weights(state, computed)
-        may_load = self._config.kv_transfer_config.is_kv_consumer and not _skips_reading(request)
-        if not may_load or not state.is_cached or state.has_failed:
-            return 0
-        if computed != state.start:
-            if computed < state.start:  # vLLM has evicted blocks that the lock left out.
-                self._release(state)
+        if computed != state.start or not state.is_cached:
+            self._release(state)
             state.start, state.phase = computed, Phase.LOOKING
         if state.phase is Phase.LOOKING:
-            if (end := self._look(state)) is None:
+            if (hit := self._look(state) if state.is_cached else Hit(computed)) is None:
                 return None
-            state.end, state.phase = end, Phase.MATCHED
-        return state.end - computed
+            state.hit, state.phase = hit, Phase.MATCHED
+        # vLLM ends a step at this point, and keeps the states that stand there.
+        request.shared_prefix_boundary = max(request.shared_prefix_boundary, state.hit.junction)
+        return state.hit.end - computed
 
     def admit(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
         state = self._states[request.request_id]
         self._counts.add("bypassed_requests", state.was_bypassed)
         state.handover, state.was_bypassed = None, False
-        state.phase = Phase.LOADING if tokens else Phase.COMPUTING
+        if state.phase is Phase.MATCHED and state.hit.end != state.start + tokens:
+            state.hit.end = state.start + tokens
+            if self._geometry.sparse:
+                state.hit.objects = {}  # Its windows and states are those of another point, so the load fails.
+        state.phase = Phase.LOADING if tokens else Phase.ADMITTED
         self._note(state)
         if not tokens:
             self._release(state)
             return
-        assert state.lock and state.lock.held
-        lease = self._locks.share(state.lock)
-        load = Load(request.request_id, self._locks.namespaces, state.adapter, lease, state.lock.keys, {})
-        state.end = state.start + tokens
-        for group, index in self._geometry.needed(state.start, state.end):
-            if (block := blocks.blocks[group][index]).is_null:
-                continue
-            keys, targets = load.groups.setdefault(group, ([], []))
-            # vLLM may take less than was offered, and a window may lack blocks there. No such key fails the load.
-            keys.append(state.lock.held.get((group, index), len(state.lock.keys)))
-            targets.append(block.block_id)
-        self._step.loads.append(load)
+        assert state.lock
+        self._locks.begin_load(state.lock)
+        hit, spans = state.hit, {}
+        for number, group in self._geometry.groups.items():
+            first = max(state.start, group.manager.get_num_skipped_tokens(hit.end)) // group.block
+            table = blocks.blocks[number][first : -(-hit.end // group.block)]
+            spans[number] = Span(first * group.block, hit.end, group.block, [each.block_id for each in table])
+        self._step.loads.append(Load(request.request_id, state.lock.spaces.names, state.adapter, hit.objects, spans))
         if self.reporter:
-            self.reporter.offer(self._offers(state, 0, state.end))
+            self.reporter.offer({key: (request, piece) for piece, key in hit.objects.get(OWN, {}).items()})
         self._counts.add("hit_tokens", tokens)
         self._counts.add("peer_hit_tokens", self.tokens_from_peers(request, tokens))
 
     def tokens_from_peers(self, request: Request, tokens: int) -> int:
-        lock = self._states[request.request_id].lock
-        return round(tokens * lock.peer_share) if lock else 0
+        return round(tokens * self._states[request.request_id].hit.peer_share)
 
     def plan(self, output: SchedulerOutput) -> Step:
         if self._states:
             self._settle()
-        for request_id in output.num_scheduled_tokens:
-            state = self._states[request_id]
+        batches, offers = self._take_answers()
+        may_save = self._may_save()
+        if output.has_sync_kv_loads:
+            self._unconfirmed_until = self._step.number + self._config.max_concurrent_batches
+        for request_id, tokens in output.num_scheduled_tokens.items():
+            state, batch = self._states[request_id], Batch()
             state.is_mixed |= state.weights != self._weights
+            if is_first := state.phase is not Phase.COMPUTING:
+                self._begin(state)
             self._note(state)
             if state.adapter and state.is_cached:
                 self._step.adapters.add(state.adapter)
-        if self._config.kv_transfer_config.is_kv_producer and self._is_cache_usable():
-            read: list[Any] = []
-            for request_id, tokens in output.num_scheduled_tokens.items():
-                self._plan_saves(self._states[request_id], tokens, read)
-            if read:
-                self._manager.block_pool.touch(read)
-                self._saving[self._step.number] = self._workers, read
+            if may_save and state.is_cached and state.may_save:
+                states = output.kv_connector_block_state.boundary_state_offloads.get(request_id, [])
+                self._plan_saves(state, batch, tokens, states, is_first)
+            if batch.saves:
+                self._planner.hold(batch)
+                batches.append(batch)
+                offers |= self._offers(state, batch)
+        if batches:
+            self._step.saves = [save for batch in batches for save in batch.saves]
+            self._saving[self._step.number] = len(self._shards.duties), batches, offers
         self._locks.next_step()
         self._watch.next_step()
         step, self._step = self._step, Step(self._step.number + 1)
         return step
 
     def is_saving(self) -> bool:
-        return bool(self._saving)
+        return self._planner.is_holding()
 
     def update(self, output: KVConnectorOutput) -> None:
+        self._unready_until = 0.0
+        if isinstance(news := output.kv_connector_worker_meta, Saved):
+            if news.is_unready:
+                self._unready_until = time.monotonic() + UNREADY_SECONDS
+            for adapter in news.swapped:
+                self._distrust(adapter)
+            for request_id, pieces in news.missing:
+                if state := self._states.get(request_id):
+                    state.missing.update(pieces)
+            for number, ended in news.workers.items():
+                self._end_saves(number, ended)
         for request_id in output.finished_recving or ():
             if (state := self._states.get(request_id)) and state.phase is Phase.LOADING:
                 self._end_load(state, request_id in output.failed_recving)
-        self._unready_until = 0.0
-        if isinstance(output.kv_connector_worker_meta, Saved):
-            if output.kv_connector_worker_meta.is_unready:
-                self._unready_until = time.monotonic() + UNREADY_SECONDS
-            for adapter in output.kv_connector_worker_meta.swapped:
-                self._distrust(adapter)
-            for number, ended in output.kv_connector_worker_meta.workers.items():
-                workers, read = self._saving.pop(number)
-                if workers > ended:
-                    self._saving[number] = workers - ended, read
-                    continue
-                if self._states:
-                    self._manager.block_pool.free_blocks(reversed(read))
-                if self.reporter:
-                    self.reporter.offer(self._unreported.pop(number, {}))
 
     def finish(self, request: Request) -> dict[str, Any] | None:
         state = self._states.pop(request.request_id)
         self._release(state)
-        if not self._states:
-            for _, read in self._saving.values():
-                self._manager.block_pool.free_blocks(reversed(read))
+        is_current = state.is_cached and state.may_save and state.weights == self._watch.weights
+        # A request that was pre-empted has no blocks.
+        if is_current and state.phase is Phase.COMPUTING and request.num_computed_tokens and self._may_save():
+            self._plan(state, batch := Batch()).end_answer()
+            if batch.saves:
+                self._planner.hold(batch)
+                self._answers.append((state, batch, self._watch.doubts))
+        self._planner.pause(not self._states)
         if state.version is None or state.is_mixed or not state.handed_over:
             return None
-        return Handover(state.version, state.handed_over, self._locks.address).params()
+        return Handover(state.version, state.handed_over, self._locks.address).params(self._has_siblings)
+
+    def reset_siblings(self) -> None:
+        self._siblings_blocks.clear()
 
     def _is_cache_usable(self) -> bool:
         return self._locks.session.up and time.monotonic() >= self._unready_until
+
+    def _may_save(self) -> bool:
+        return self._config.kv_transfer_config.is_kv_producer and self._is_cache_usable()
+
+    # Weights and adapters.
 
     def _settle(self) -> None:
         """Moves to the namespaces of the weights as they are now."""
         self._watch.settle()
         if self._watch.weights == self._weights:
             return
-        self._weights = weights = self._watch.weights
-        self._locks.rename([self._identity(shard, weights) for shard in self._shards] if weights else [])
-        self._watch.ask(Worker.rename, self._locks.namespaces)
+        self._weights = self._watch.weights
+        self._locks.rename(self._weights)
+        self._watch.call(in_worker, Worker.rename, self._locks.spaces.names, self._shards.duties)
         self._void_reports()
-
-    def _identity(self, shard: Shard, weights: str) -> Identity:
-        model, facts = self._config.model_config, shard.facts | {"weights": weights}
-        if model_id := self._settings.model_id:
-            facts["model_id"] = model_id
-        notes = {"model": str(model.model), "served_as": str(model.served_model_name)}
-        return Identity("vllm", (model_id or shard.model)[:MODEL_NAME_MAX], facts, shard.part, notes)
 
     def _void_reports(self) -> None:
         if self.reporter:
-            self._unreported.clear()
-            self.reporter.void(self._locks.namespaces)
+            for _, _, offers in self._saving.values():
+                offers.clear()
+            self.reporter.void(self._locks.spaces)
 
     def _identify(self, state: State) -> None:
         """For a request that has no blocks."""
         request, before = state.request, state.version
-        state.phase, state.weights, state.version = Phase.LOOKING, self._weights, None
+        self._release(state)
+        state.phase, state.weights, state.version, state.may_save = Phase.LOOKING, self._weights, None, True
         state.adapter = self._watch.adapter(request.lora_request) if request.lora_request else None
         if request.lora_request and not state.adapter:
             log.warning_once("kvside: not caching an adapter that cannot be read, or was written to in memory")
@@ -254,68 +271,84 @@ class Scheduler:
             log.warning_once("kvside: not caching multimodal prompts, which vLLM does not hash with both caches off")
         elif self._weights:
             state.salt = _digest(*state.adapter.names) if state.adapter else _digest()
-            state.version = _digest(state.salt.hex(), *self._locks.namespaces).hex()
+            state.version = _digest(state.salt.hex(), *self._locks.spaces.names).hex()[:32]
         if state.version != before:
-            self._release(state)
-            state.saved, state.handed_over, state.has_failed = 0, 0, False
+            state.keys, state.handed_over, state.loads_left, state.missing = None, 0, LOADS_MAX, set()
             most = self._geometry.loadable(request.num_prompt_tokens)
             state.handover = Handover.of(request, state.version, most) if state.version else None
+
+    def _keys(self, state: State) -> Keys:
+        """Another connector may shorten a prompt, and a stream adds to it."""
+        if not state.keys or state.keys.prompt_tokens != state.request.num_prompt_tokens:
+            state.keys = Keys(state.request, state.salt, self._geometry.lookahead)
+        return state.keys
 
     def _builds_on_other_weights(self, state: State, computed: int) -> bool:
         request, blocks, media = state.request, self._watch.blocks, self._watch.media
         source = _source(request)
-        if (computed or self._geometry.hides_short_hits) and not blocks.has_only(source, state.version):
+        if (computed or self._hides_short_hits) and not blocks.has_only(source, state.version):
             return True
         return bool(request.mm_features) and not (
             media.has_only((), state.weights) and media.has_only(source, state.version)
         )
 
     def _note(self, state: State) -> None:
-        """What a request computes or loads stays in vLLM's own caches."""
+        """What a request computes or loads stays in vLLM's own caches, and in those of the other connectors."""
         source = _source(state.request)
-        self._watch.blocks.note(source, state.version if state.is_cached else None)
+        for ledger in self._watch.blocks, self._siblings_blocks:
+            ledger.note(source, state.version if state.is_cached else None)
         if state.request.mm_features:
             self._watch.media.note((), self._weights)
             self._watch.media.note(source, state.version if state.weights == self._weights else None)
 
     def _distrust(self, adapter: Adapter) -> None:
-        for ledger in self._watch.blocks, self._watch.media:
+        for ledger in self._watch.blocks, self._watch.media, self._siblings_blocks:
             ledger.note(adapter.source[1:], None)
-        for state in self._states.values():
+        for state in (*self._states.values(), *(state for state, _, _ in self._answers)):
             if state.adapter == adapter:
-                state.is_mixed, state.saved = True, 0
+                state.is_mixed = True
                 if state.phase in (Phase.LOOKING, Phase.MATCHED):
                     state.phase = Phase.NEW
 
-    def _look(self, state: State) -> int | None:
-        geometry = self._geometry
-        end = state.handover.tokens if state.handover else geometry.align(geometry.loadable(state.request.num_tokens))
-        if end <= state.start:
-            return state.start
+    # Loads.
+
+    def _wanted_end(self, state: State) -> int:
+        request, geometry = state.request, self._geometry
+        may_load = self._config.kv_transfer_config.is_kv_consumer and not _skips_reading(request) and state.loads_left
+        # The sibling that a prefill engine has named brings the whole prompt, and vLLM loads from one connector only.
+        if not may_load or (self._has_siblings and is_prefilled_elsewhere(request)):
+            return 0
+        if state.handover:
+            return state.handover.tokens if geometry.has_partial_blocks else geometry.align(state.handover.tokens)
+        return geometry.align(geometry.loadable(request.num_tokens))
+
+    def _look(self, state: State) -> Hit | None:
+        """With nothing to load, it still finds out how much of a long prompt needs no save."""
+        end = self._wanted_end(state)
+        if end <= state.start < LONG_TOKENS:
+            return Hit(state.start)
         if state.lock is None:
             if not self._is_cache_usable():
                 state.was_bypassed = True
-                return state.start
+                return Hit(state.start)
             state.lock = self._start_lock(state, end)
-        if state.lock is None or (held := self._locks.poll(state.lock)) is None:
+        if state.lock is None or (hit := self._locks.poll(state.lock)) is None:
             return None
-        hit = geometry.longest_hit(state.start, end, held)
-        if state.handover and hit < end and self._wait_for_prefill(state, state.handover):
+        if state.handover and hit.end < end and not state.missing and self._wait_for_prefill(state, state.handover):
             return None
-        if hit == state.start:
-            self._locks.release(state.lock)
+        if hit.end == state.start:
+            self._release(state)
         return hit
 
     def _start_lock(self, state: State, end: int) -> Lock | None:
-        if time.monotonic() < state.not_before or not self._locks.has_room():
+        if time.monotonic() < state.not_before:
             return None
-        blocks = (self._geometry.needed if state.handover else self._geometry.between)(state.start, end)
-        if not self._locks.has_room(blocks):
-            return None
-        self._counts.add("locks")
-        state.not_before = time.monotonic()
-        state.handover_began = state.handover_began or state.not_before
-        return self._locks.start(blocks, [self._geometry.key(state.request, state.salt, each, end) for each in blocks])
+        known, missing = self._geometry.known(state.request.num_tokens), frozenset(state.missing)
+        if lock := self._locks.start(Query(self._keys(state), state.start, end, known, missing, bool(state.handover))):
+            self._counts.add("locks")
+            state.not_before = time.monotonic()
+            state.handover_began = state.handover_began or state.not_before
+        return lock
 
     def _wait_for_prefill(self, state: State, handover: Handover) -> bool:
         """A prefill engine answers while its last save still runs, and its node may not be a peer yet."""
@@ -330,12 +363,11 @@ class Scheduler:
         return True
 
     def _end_load(self, state: State, has_failed: bool) -> None:
-        state.phase = Phase.COMPUTING
+        assert state.lock
+        state.phase = Phase.ADMITTED
         if has_failed:
             self._counts.add("failed_loads")
-            state.has_failed, state.saved = True, 0
-        elif not state.start:
-            state.saved = max(state.saved, self._geometry.align(state.end))
+            state.loads_left = state.loads_left - 1 if state.missing != state.lock.query.missing else 0
         self._release(state)
 
     def _release(self, state: State) -> None:
@@ -343,37 +375,68 @@ class Scheduler:
             self._locks.release(state.lock)
         state.lock = None
 
-    def _plan_saves(self, state: State, scheduled: int, read: list[Any]) -> None:
-        if not state.is_cached:
-            return
+    # Saves.
+
+    def _begin(self, state: State) -> None:
+        """In a request's first step since it got its blocks."""
+        request, hit, state.phase = state.request, state.hit, Phase.COMPUTING
+        if is_from_a_sibling := self._has_siblings and request.num_computed_tokens != hit.end:
+            state.is_mixed |= not self._siblings_blocks.has_only(_source(request), state.version)
+        if is_from_a_sibling or state.start:
+            state.may_save = self._step.number >= self._unconfirmed_until
+        loaded = self._geometry.align(hit.end) if not state.start else 0
+        junctions = {self._geometry.align(request.shared_prefix_boundary), hit.junction}
+        # After a failed load, some host lacks what this one has.
+        stored = 0 if state.missing else hit.stored
+        state.progress = Progress(request.num_computed_tokens, stored, loaded, loaded, junctions)
+
+    def _plan(self, state: State, batch: Batch) -> Plan:
+        return Plan(self._planner, batch, self._keys(state), state.progress, state.turn, state.adapter)
+
+    def _plan_saves(self, state: State, batch: Batch, scheduled: int, states: list[Any], is_first: bool) -> None:
         request, geometry = state.request, self._geometry
         # Beyond these are drafts and placeholders, or a token that the next input of a stream replaces.
         settled = request.num_prompt_tokens if request.resumable else request.num_tokens
         computed = min(request.num_computed_tokens + scheduled, settled)
-        if (whole := geometry.align(min(computed, settled - geometry.lookahead))) > state.saved:
-            self._save(state, state.saved, whole, read)
-            state.saved = whole
-        if 0 < state.tail < computed:
-            self._save(state, geometry.align(state.tail), state.tail, read)
-            state.handed_over, state.tail = state.tail, 0
+        end = geometry.align(min(computed, geometry.known(settled)))
+        tail = geometry.to_hand_over(request.num_prompt_tokens) if is_decoded_elsewhere(request) else 0
+        if not (is_first or states or end > state.progress.sparse or tail > state.handed_over):
+            return
+        plan = self._plan(state, batch)
+        plan.advance(end)
+        plan.states([*plan.first_states(), *states] if is_first else states)
+        if geometry.has_states:
+            state.handed_over = min(tail, state.progress.state)
+        elif state.handed_over < tail < computed:
+            plan.partial_block(tail)
+            state.handed_over = tail
 
-    def _save(self, state: State, start: int, end: int, read: list[Any]) -> None:
-        request, geometry = state.request, self._geometry
-        for group, table in enumerate(self._manager.get_blocks(request.request_id).blocks):
-            # The blocks that a sliding window has left are null.
-            if indices := [index for index in geometry.span(group, start, end) if not table[index].is_null]:
-                keys = [geometry.key(request, state.salt, (group, index), end) for index in indices]
-                parent = geometry.parent(request, state.salt, (group, indices[0]))
-                blocks = [table[index].block_id for index in indices]
-                self._step.saves.append(Save(group, keys, blocks, parent, state.turn, state.adapter))
-                read += (table[index] for index in indices)
-        if self.reporter and read:
-            self._unreported.setdefault(self._step.number, {}).update(self._offers(state, start, end))
+    def _take_answers(self) -> tuple[list[Batch], Offers]:
+        """Their blocks hold no KV any more if the engine has slept since, and their namespace may be another."""
+        batches: list[Batch] = []
+        offers: Offers = {}
+        for state, batch, doubts in self._answers:
+            if doubts == self._watch.doubts and state.is_cached and state.weights == self._weights:
+                batches.append(batch)
+                offers |= self._offers(state, batch)
+            else:
+                self._planner.release(batch)
+        self._answers.clear()
+        return batches, offers
 
-    def _offers(self, state: State, start: int, end: int) -> Offers:
-        """A partial block has no hash that a router would know."""
-        request, blocks = state.request, self._geometry.between(start, self._geometry.align(end))
-        return {self._geometry.key(request, state.salt, each, end): Offer(request, each) for each in blocks}
+    def _end_saves(self, number: int, ended: int) -> None:
+        workers, batches, offers = self._saving.pop(number)
+        if workers > ended:
+            self._saving[number] = workers - ended, batches, offers
+            return
+        for batch in batches:
+            self._planner.release(batch)
+        if self.reporter:
+            self.reporter.offer(offers)
+
+    def _offers(self, state: State, batch: Batch) -> Offers:
+        saves = batch.saves if self.reporter else []
+        return {key: (state.request, piece) for save in saves for piece, key in save.objects.items()}
 
 
 def _skips_reading(request: Request) -> bool:
@@ -387,4 +450,4 @@ def _source(request: Request) -> tuple[str, str] | None:
 
 
 def _digest(*parts: str) -> bytes:
-    return hashlib.sha256(" ".join(parts).encode()).digest()[:SALT_BYTES]
+    return hashlib.sha256(" ".join(parts).encode()).digest()

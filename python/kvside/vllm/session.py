@@ -3,15 +3,15 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from queue import SimpleQueue
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from vllm.logger import init_logger
 
-from ..client import Client, Namespace, connect
+from ..client import Client, connect
 from ..errors import DeadlineError, Error
-from .messages import Shard
 from .settings import Settings
 
 T = TypeVar("T")
@@ -21,26 +21,16 @@ GRACE_SECONDS = 0.002  # A healthy sidecar answers well within this, which saves
 PROBE_SECONDS = 0.1  # The least time between probes.
 
 
-class Spaces:
-    """The namespaces of the shards, whose names change with the weights. Only a session's thread uses it."""
-
-    def __init__(self, shards: list[Shard]) -> None:
-        self._layouts = [shard.layout for shard in shards]
-        self._open: list[Namespace] = []
-
-    def open(self, client: Client, names: tuple[str, ...]) -> list[Namespace]:
-        """The same list for as long as the names are the same."""
-        if names != tuple(each.name for each in self._open):
-            self._open = [client.namespace(*each) for each in zip(names, self._layouts, strict=False)]
-        return self._open
-
-
 class Session:
-    def __init__(self, settings: Settings, name: str, attach: Callable[[Client], None]) -> None:
-        """`attach` is called each time that the sidecar turns up. Only its absence is no error at the start."""
+    def __init__(self, settings: Settings, name: str, attach: Callable[[Client], None], threads: int = 1) -> None:
+        """`attach` is called each time that the sidecar turns up. Only its absence is no error at the start.
+
+        So many `threads` run the calls that may block.
+        """
         self._settings, self._name, self._attach = settings, name, attach
         self._client: Client | None = None
         self._calls: SimpleQueue[tuple[Callable[[Client], Any], Future[Any]] | None] = SimpleQueue()
+        self._pool = ThreadPoolExecutor(threads, "kvside-search")
         self._last: Future[Any] | None = None
         self._closing = threading.Event()
         self._trouble = ""
@@ -52,13 +42,16 @@ class Session:
         self._thread = threading.Thread(target=self._serve, name="kvside", daemon=True)
         self._thread.start()
 
-    def ask(self, call: Callable[[Client], T]) -> Future[T]:
-        """The future ends within twice the timeout."""
+    def ask(self, call: Callable[[Client], T], may_block: bool = False, is_brief: bool = True) -> Future[T]:
+        """The calls run in order, except those that may block on peers. It waits a moment for one that is brief."""
         future: Future[T] = Future()
         is_idle = self.up and (self._last is None or self._last.done())
         self._last = future
-        self._calls.put((call, future))
-        if is_idle:
+        if may_block:
+            self._pool.submit(self._run, call, future)
+        else:
+            self._calls.put((call, future))
+        if is_idle and is_brief:
             wait([future], GRACE_SECONDS)
         return future
 
@@ -66,6 +59,7 @@ class Session:
         self._closing.set()
         self._calls.put(None)
         self._thread.join()
+        self._pool.shutdown()
         if self._client:
             self._client.close()
 
@@ -105,6 +99,8 @@ class Session:
         if self._trouble != type(error).__name__:
             self._trouble = type(error).__name__
             log.warning("kvside: %s goes on uncached until its sidecar answers: %s", self._name, error)
-        while not self._calls.empty():
-            if job := self._calls.get():
-                job[1].set_exception(Error(str(error)))
+        with suppress(Empty):
+            while True:
+                if job := self._calls.get_nowait():
+                    job[1].set_exception(Error(str(error)))
+        self._calls.put(None)  # The session's thread may wait for a call, and must probe now.

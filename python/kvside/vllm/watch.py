@@ -15,13 +15,13 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 from .._shelves import held_by_caller
-from ..identity import Identity
+from .holdings import HOLDINGS, Holdings, begin, in_holdings
 from .ledger import Ledger
 from .messages import Adapter
 from .session import log
+from .slices import name_of_all
 from .tripwire import Tripwire
 from .weights import name_checkpoint
-from .worker import HALVES, Worker, place_of
 
 HARMLESS_CALLS = frozenset(
     """
@@ -37,17 +37,18 @@ UPDATE_CALLS = ("reload_weights", "start_weight_update", "update_weights", "fini
 
 
 class Watch:
-    def __init__(self, config: VllmConfig, model_id: str | None, on_reset: Callable[[], None]) -> None:
+    def __init__(self, config: VllmConfig, model_id: str | None) -> None:
         core = calling_core()
-        self._config, self._executor, self._on_reset = config, core.model_executor, on_reset
+        self._config, self._executor = config, core.model_executor
         self._call = self._executor.collective_rpc
         self.blocks, self.media = Ledger(), Ledger()  # Of vLLM's prefix cache, and of its cache of encoded media.
         self._is_in_doubt = self._is_written = self._wants_sample = self._is_inside = False
+        self.doubts = 0  # How often the weights, or the memory of the KV, may have changed.
         self._forecasts: dict[tuple[object, ...], Adapter | None] = {}
-        answers = self._call(_begin)
+        answers = self._call(begin)
         # The engine core's own process runs nothing but calls.
         is_exposed = not isinstance(core, EngineCoreProc)
-        self._local = [HALVES[place] for pid, place, _ in answers if pid == os.getpid() and is_exposed]
+        self._local = [HOLDINGS[place] for pid, place, _ in answers if pid == os.getpid() and is_exposed]
         self._hidden = next((why for *_, why in answers if why), None)
         self._wires: list[Tripwire] = []
         self._slot_wires: list[Tripwire] = []
@@ -56,8 +57,6 @@ class Watch:
         self._lay_wires()
 
         self._executor.collective_rpc = self._rpc
-        manager = core.scheduler.kv_cache_manager
-        self._reset_blocks, manager.reset_prefix_cache = manager.reset_prefix_cache, self._reset
         if self._local:
             step, queued = core.step, core.step_with_batch_queue
             core.step, core.step_with_batch_queue = lambda: self._inside(step), lambda: self._inside(queued)
@@ -73,9 +72,17 @@ class Watch:
             wire.disarm()
         self._local, self._wires, self._slot_wires = [], [], []
 
+    def follow(self, manager: Any, on_reset: Callable[[], None]) -> None:
+        """Follows the resets of vLLM's prefix cache."""
+        self._on_reset = on_reset
+        self._reset_blocks, manager.reset_prefix_cache = manager.reset_prefix_cache, self._reset
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
+        """Runs a function on each of vLLM's workers, after the steps that are under way."""
+        return list(self._call(function, args=arguments))
+
     def ask(self, method: Callable[..., Any], *arguments: object) -> list[Any]:
-        """Runs a method of the connector's half in each worker, after the steps that are under way."""
-        return list(self._call(_in_worker, args=(method, *arguments)))
+        return self.call(in_holdings, method, *arguments)
 
     def end_idleness(self) -> None:
         """With no step under way, a sample of the weights keeps no device waiting."""
@@ -85,7 +92,7 @@ class Watch:
         """Brings `weights` up to date. It costs nothing unless there is a doubt, which a sleep leaves open."""
         if not (self._is_in_doubt or self._wants_sample) or self._executor.is_sleeping:
             return
-        if self._is_in_doubt or any(self.ask(Worker.seems_changed)):
+        if self._is_in_doubt or any(self.ask(Holdings.seems_changed)):
             before, self._visible = self._visible, self._name_live()
             if not self._hidden:
                 self._name = self._visible
@@ -97,7 +104,7 @@ class Watch:
     def adapter(self, request: LoRARequest) -> Adapter | None:
         source = request.lora_int_id, request.lora_name, request.lora_path
         if (key := (source, request.load_inplace)) not in self._forecasts:
-            names = tuple(self.ask(Worker.forecast_adapter, request))
+            names = tuple(self.ask(Holdings.forecast_adapter, request))
             self._forecasts[key] = Adapter(request, names, source) if all(names) else None
         return self._forecasts[key]
 
@@ -105,8 +112,12 @@ class Watch:
         self._forecasts.clear()
 
     def _name_live(self) -> str | None:
-        names = self.ask(Worker.name_weights)
-        return Identity("", "", {str(rank): name for rank, name in enumerate(names)}).digest if all(names) else None
+        names = self.ask(Holdings.name_weights)
+        return None if None in names else name_of_all(names)
+
+    def _doubt(self) -> None:
+        self._is_in_doubt = True
+        self.doubts += 1
 
     def _name_hidden(self, model_id: str | None) -> str:
         name = model_id or name_checkpoint(self._config)
@@ -124,11 +135,11 @@ class Watch:
             self.media.clear()
         if isinstance(method, str) and method in HARMLESS_CALLS:
             return self._inside(call)
-        self._is_in_doubt = True
+        self._doubt()
         if method in SLEEP_CALLS:
             if (options.get("kwargs") or {}).get("level") == 2:  # That level drops the weights and the adapters.
                 self._is_written = True
-                self.ask(Worker.forget_adapters)
+                self.ask(Holdings.forget_adapters)
             return self._inside(call)
         self._is_written = True
         if self._config.lora_config is None or method in UPDATE_CALLS or "weights" in self._executor.sleeping_tags:
@@ -136,14 +147,14 @@ class Watch:
         return self._inside(lambda: self._checking_slots(call))
 
     def _checking_slots(self, call: Callable[[], Any]) -> Any:
-        before = self.ask(Worker.name_slots)
+        before = self.ask(Holdings.name_slots)
         result = call()
-        if self.ask(Worker.name_slots) != before:
-            self.ask(Worker.forget_adapters)
+        if self.ask(Holdings.name_slots) != before:
+            self.ask(Holdings.forget_adapters)
         return result
 
     def _reset(self) -> bool:
-        self._is_in_doubt = True
+        self._doubt()
         if is_empty := bool(self._reset_blocks()):
             self.blocks.clear()
             self._on_reset()
@@ -172,20 +183,10 @@ class Watch:
 
     def _disarm(self) -> None:
         if any([wire.disarm() for wire in self._wires]):
-            self._is_in_doubt = self._is_written = True
+            self._doubt()
+            self._is_written = True
         if any([wire.disarm() for wire in self._slot_wires]):
-            self.ask(Worker.forget_adapters)
-
-
-def _begin(host: Any) -> tuple[int, int, str | None]:
-    place = place_of(host.vllm_config)
-    half = HALVES[place]
-    half.begin(host)
-    return os.getpid(), place, half.weights.why_hidden()
-
-
-def _in_worker(host: Any, method: Callable[..., Any], *arguments: object) -> Any:
-    return method(HALVES[place_of(host.vllm_config)], *arguments)
+            self.ask(Holdings.forget_adapters)
 
 
 def calling_core() -> Any:

@@ -12,6 +12,7 @@ from vllm.config import ModelConfig, VllmConfig
 from .._digests import loaded_files
 from ..identity import digest_files, digest_tensors
 from .harmless import DRAFTS_WITH_NO_MODEL
+from .slices import slices_of
 from .tripwire import Place, Tripwire
 
 SAMPLE_BYTES = 64  # Of each tensor, evenly spread. A step of training changes some in every few hundred.
@@ -23,23 +24,23 @@ class Weights:
         self._spots: list[list[torch.Tensor]] = []  # For each device.
         self._sample: list[torch.Tensor] = []
 
-    def name(self) -> str | None:
-        """Reads every byte. None while an update is under way, which may go on in the background."""
+    def name(self) -> dict[str, str] | None:
+        """Reads every byte, and gives a digest for each slice. None while an update is under way, which may go on."""
         self._spots, self._sample = [], []
-        tensors = [each for name, (holder, key) in self._places() for each in _plain(name, holder[key])]
-        if getattr(self._worker, "_weight_update_active", False) or any(each.is_meta for _, each in tensors):
+        tensors = [(of, *each) for of, name, (holder, key) in self._places() for each in _plain(name, holder[key])]
+        if getattr(self._worker, "_weight_update_active", False) or any(each.is_meta for *_, each in tensors):
             return None
-        spots = [_spots(each) for _, each in tensors if each.numel()]
+        spots = [_spots(each) for *_, each in tensors if each.numel()]
         self._spots = [[each for each in spots if each.device == device] for device in {s.device for s in spots}]
         self._sample = [torch.cat(each) for each in self._spots]
-        return digest_tensors(tensors)
+        return {name: digest_tensors([("", part)]) for each in tensors for name, part in slices_of(*each).items()}
 
     def seem_changed(self) -> bool:
         """Reads a sample, which also shows the writes of another process."""
         return not all(torch.equal(torch.cat(now), then) for now, then in zip(self._spots, self._sample, strict=True))
 
     def tripwire(self) -> Tripwire:
-        return Tripwire(place for _, place in self._places())
+        return Tripwire(place for *_, place in self._places())
 
     def why_hidden(self) -> str | None:
         """Says why `name` would miss some of the weights, if it would."""
@@ -54,12 +55,15 @@ class Weights:
                 return f"a kernel keeps those of {name} to itself"
         return None
 
+    def modules(self) -> list[torch.nn.Module]:
+        return [module for *_, module in self._modules()]
+
     def _modules(self) -> Iterator[tuple[str, str, torch.nn.Module]]:
         for role, model in ("model", self._worker.get_model()), ("draft", self._worker.get_draft_model()):
             if isinstance(model, torch.nn.Module):
                 yield from ((role, name, module) for name, module in model.named_modules())
 
-    def _places(self) -> Iterator[tuple[str, Place]]:
+    def _places(self) -> Iterator[tuple[torch.nn.Module, str, Place]]:
         """What a checkpoint would hold. The other buffers are scratch space, or follow from the configuration."""
         for role, name, module in self._modules():
             if self._moves(name, module):
@@ -68,7 +72,7 @@ class Weights:
             for holder in module._parameters, module._buffers:
                 for key, tensor in holder.items():
                     if tensor is not None and key not in module._non_persistent_buffers_set:
-                        yield f"{prefix}.{key}", (holder, key)
+                        yield module, f"{prefix}.{key}", (holder, key)
 
     def _moves(self, name: str, module: torch.nn.Module) -> bool:
         """Whether vLLM itself puts other weights into this module: a rebalanced expert's, or a prefetched layer's."""

@@ -1,10 +1,10 @@
-"""The body of tools/bench-vllm."""
+"""`tools/bench-vllm` with no argument: the time to the first token."""
 
 import random
 from statistics import median
 from time import perf_counter
 
-from vllm_engine import BLOCK, MODEL, Driver, Engine, connector
+from vllm_engine import BLOCK, MODEL, Driver, Engine, HookTimes, connector
 
 import kvside
 
@@ -17,21 +17,8 @@ class Stopwatch(Driver):
         from vllm.distributed.kv_transfer import get_kv_transfer_group
 
         super().__init__(model, **options)
-        self.calls = []
-        if self.scheduler.connector:
-            for half in self.scheduler.connector, get_kv_transfer_group():
-                for name, hook in vars(type(half)).items():
-                    if callable(hook) and not name.startswith("_"):
-                        setattr(half, name, self._timed(name, getattr(half, name)))
-
-    def _timed(self, name, hook):
-        def call(*arguments, **options):
-            began = perf_counter()
-            result = hook(*arguments, **options)
-            self.calls.append((name, began, perf_counter()))
-            return result
-
-        return call
+        halves = [self.scheduler.connector, get_kv_transfer_group()] if self.scheduler.connector else []
+        self.calls = HookTimes(*halves).calls
 
     def time(self, prompt, cached):
         """Gives the seconds to the first token, those in the connector, and the token."""
@@ -45,10 +32,9 @@ class Stopwatch(Driver):
         ended = perf_counter()
         assert answer.cached == cached, f"{answer.cached} tokens were cached, not {cached}"
         # The save runs in the background from the end of the prefill's step, and all of it counts.
-        save = max(
-            (start for hook, start, _ in self.calls if hook == "wait_for_save" and start < first_token), default=0
-        )
-        hooks = sum(end - start for _, start, end in self.calls if start < save)
+        saves = (each.began for each in self.calls if each.name == "wait_for_save" and each.began < first_token)
+        save = max(saves, default=0)
+        hooks = sum(each.seconds for each in self.calls if each.began < save)
         return first_token - began, hooks + ended - save, answer.tokens
 
 
