@@ -4,10 +4,13 @@ Pass `"spec_module_path": "cpu_offloading"` and `"spec_name": "Spec"` or `"Tieri
 """
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading import worker
 from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
 from vllm.v1.kv_offload.cpu.shared_offload_region import SharedOffloadRegion
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
-from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
+from vllm.v1.kv_offload.tiering import spec
+
+worker.resolve_device_pointers = lambda blocks, _: blocks  # vLLM 0.36 would hand out addresses.
 
 
 class Copier(OffloadingWorker):
@@ -30,7 +33,7 @@ class Copier(OffloadingWorker):
             pool[chunks] = tensor[blocks].view(pool.dtype)
         return self._end(job)
 
-    def submit_load(self, job, source, target):
+    def submit_load(self, job, source, target, **_):
         for tensor, pool, blocks, chunks in self._places(target, source):
             tensor[blocks] = pool[chunks].view(tensor.dtype)
         return self._end(job)
@@ -46,6 +49,8 @@ class Copier(OffloadingWorker):
     def wait(self, jobs):
         pass
 
+    make_compute_wait = wait
+
 
 class Spec(CPUOffloadingSpec):
     def get_worker(self, caches):
@@ -53,15 +58,17 @@ class Spec(CPUOffloadingSpec):
         return self._worker
 
 
-class Tiering(TieringOffloadingSpec):
+class Tiering(spec.TieringOffloadingSpec):
     def get_worker(self, caches):
         if not self._worker:
+            segments = {"num_segments": spec.REGION_SEGMENTS} if hasattr(spec, "REGION_SEGMENTS") else {}
             self._region = SharedOffloadRegion(
                 engine_id=self.config.engine_id,
                 num_chunks=self.num_chunks,
                 rank=0 if self.replicated_layout else self.config.parallel.rank,
                 kv_bytes_per_chunk=self.kv_bytes_per_chunk,
                 cpu_page_size=self.cpu_page_size_per_worker,
+                **segments,
             )
             self._worker = Copier(caches, self._region.create_next_worker_view)
             self._worker.shutdown = self._region.cleanup

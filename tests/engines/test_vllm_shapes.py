@@ -30,10 +30,11 @@ COMPRESSED = {"layers": ["compressed", "slidingmla", "ring", "mla"], "layout": "
 CONTEXT = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "heads": 1}
 CONTEXT |= {"hf_overrides": {"num_key_value_heads": 1}}
 
+LOADS_AGAIN = vllm.__version_tuple__ < (0, 36)  # A later vLLM asks no connector after a failed load.
 # Each needs a reason in docs/engines.md.
 REFUSED = """
     RSWASpec SinkFullAttentionSpec HiddenStateCacheSpec CrossAttentionSpec EncoderOnlyAttentionSpec HiSparseHotSpec
-    HiSparseResidentSpec HiSparsePageSpec HiSparseHotPageSpec
+    HiSparseResidentSpec HiSparsePageSpec HiSparseHotPageSpec NVFP4AttentionSpec
     RSWAManager SinkFullAttentionManager CrossAttentionManager DFlashSlidingWindowManager HiSparseSourceManager
     HiSparseHotManager HiSparseResidentManager HiSparseHostManager HiSparseDeviceManager
 """.split()
@@ -122,7 +123,7 @@ def test_a_damaged_chunk_costs_only_what_follows_it(start, sidecar):
         last = [each.key for each in set(client.entries(space)) - before]
         client.remove(space, last)
         client.put(space, last, [b"junk"] * len(last), chained=False)
-    assert engine.ask(tokens, 1).cached == 7 * CHUNK
+    assert engine.ask(tokens, 1).cached == 7 * CHUNK * LOADS_AGAIN
     assert engine.ask(tokens, 1).cached == 8 * CHUNK
 
 
@@ -282,7 +283,7 @@ def test_workers_on_two_hosts_with_a_sidecar_each(start, sidecar, layers):
             assert [engine.ask(tokens, 1).cached for _ in range(2)] == [WHOLE, 10 * BLOCK]
             assert objects(sidecar) == objects(other) == 10 * (1 if layers == ["mla"] else 2)
             client.remove(space, [each.key for each in set(client.entries(space)) - before])
-        assert [engine.ask(tokens, 1).cached for _ in range(2)] == [WHOLE, 10 * BLOCK]
+        assert [engine.ask(tokens, 1).cached for _ in range(2)] == [WHOLE * LOADS_AGAIN, 10 * BLOCK]
         assert_nothing_is_held(engine, other)
 
 

@@ -339,6 +339,8 @@ class Oracle(Executor):
             with patch.object(worker.connector, "wait_for_save") if is_left_out else nullcontext():
                 result = sent(worker.hooks.post_forward(step.finished_req_ids))
             outputs.append(ModelRunnerOutput(**fields, kv_connector_output=result))
+            if take := hasattr(worker.hooks, "transfer_results_taker") and worker.hooks.transfer_results_taker():
+                take(outputs[-1])  # vLLM 0.36 holds back the results of a connector that it polls.
         self.output = Future()
         self.output.set_result(self.kv_output_aggregator.aggregate(outputs))
         return self.output

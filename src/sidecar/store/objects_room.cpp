@@ -8,6 +8,8 @@ namespace {
 
 // Up to this share of the arena, and this many times the size wanted, stays free so that few objects need to move.
 constexpr uint64_t kSlackShare = 64, kSlackFactor = 4;
+// The policy evicts the size wanted up to so many times.
+constexpr unsigned kRoundsMax = 8;
 // How far from the last victim to look for a run: this many blocks, or times the size.
 constexpr uint64_t kRunSearchBlocks = 4096, kRunSearchFactor = 8;
 
@@ -21,19 +23,25 @@ bool Objects::make_room(uint64_t bytes, Victims victims) {
   const uint64_t least = is_retry ? 1 : bytes;
   const uint64_t slack = victims.owner != kNoTenant ? 0 : std::min(capacity() / kSlackShare, kSlackFactor * bytes);
   Allocator::Block hole = 0;
-  uint64_t evicted = 0;
-  while ((evicted < least || allocator_.free_bytes() < bytes + slack) && !allocator_.fits(bytes)) {
-    const Slot slot = victim(victims);
-    if (slot == kNoSlot) break;
-    evicted += extent_bytes(table_[slot].size);
-    hole = evict(slot);
-  }
-  // All chains may share one root, so only the policy can tell that nothing but a prefix is left to take.
-  if (evicted >= least) victims.spared_chain = 0;
-  // An object as large as the new one has nowhere to move, so a run takes in such an object only if it must.
-  for (const uint64_t smaller_than : {bytes, UINT64_MAX}) {
+  for (unsigned round = 1; !allocator_.fits(bytes); ++round) {
+    uint64_t evicted = 0;
+    while ((evicted < least || allocator_.free_bytes() < bytes + slack) && !allocator_.fits(bytes)) {
+      const Slot slot = victim(victims);
+      if (slot == kNoSlot) break;
+      evicted += extent_bytes(table_[slot].size);
+      hole = evict(slot);
+    }
     if (allocator_.fits(bytes)) break;
-    if (const std::optional<Run> run = find_run(hole, bytes, smaller_than, victims)) clear(*run);
+    // All chains may share one root, so only the policy can tell that nothing but a prefix is left to take.
+    const Victims in_run{evicted >= least ? 0 : victims.spared_chain, victims.owner};
+    std::optional<Run> run = find_run(hole, bytes, bytes, in_run);
+    if (!run) {
+      // An object as large as the new one has nowhere to move. To evict it for its place is the last resort.
+      run = find_run(hole, bytes, UINT64_MAX, in_run);
+      if (!run) break;
+      if (evicted >= least && round < kRoundsMax) continue;
+    }
+    clear(*run);
   }
   const bool has_room = allocator_.fits(bytes);
   if (!has_room) refused_bytes = std::min(refused_bytes, bytes);
