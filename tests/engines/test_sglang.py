@@ -137,7 +137,7 @@ class Engine:
         while not (ack := self.controller.ack_prefetch_queue.get(timeout=240)).completed_req:
             done, pool_hits = ack.completed_tokens or done, ack.pool_hits or pool_hits
         windows = (self.contents(each.host_indices, each.name)[: pool_hits[each.name]] for each in extra)
-        return [self.contents(operation.host_indices[:done]), *windows]
+        return [self.contents(operation.host_indices[:done]), *windows] if done else None
 
     def _window(self, keys):
         """Or all pages of the draft."""
@@ -291,7 +291,7 @@ def test_a_damaged_page_is_a_miss_and_is_stored_anew(sidecar, start):
     page = torch.tensor(engine.write(prompt(3))[0][1], dtype=torch.float16)
     with (sidecar.dir / "arena").open("r+b") as file, mmap.mmap(file.fileno(), 0) as arena:
         arena[arena.find(page[:16].numpy().tobytes())] ^= 1
-    assert engine.read(prompt(3)) == [[]]
+    assert engine.read(prompt(3)) is None
     engine.write(prompt(3))
     assert len(engine.read(prompt(3))[0]) == 3
 
