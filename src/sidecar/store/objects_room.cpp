@@ -88,7 +88,7 @@ void Objects::clear(Run run) {
   for (Allocator::Block block = run.first; block != allocator_.after(run.last); block = allocator_.after(block)) {
     if (!allocator_.is_hole(block)) slots.push_back(block);
   }
-  std::ranges::stable_sort(slots, std::greater(), [&](Slot slot) { return table_[slot].size; });
+  std::ranges::sort(slots, std::greater(), [&](Slot slot) { return table_[slot].size; });
   Allocator::Block hole = run.first;
   for (const Slot slot : slots) hole = allocator_.release(slot);
   allocator_.close(hole);
