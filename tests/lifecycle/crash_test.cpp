@@ -177,10 +177,10 @@ TEST_P(CrashTest, TheRestartIsWhole) {
   EXPECT_GT(crashes_, 0) << "the work never reached this point";
 }
 
-// Only a start with a smaller size passes the others, and size_test.cpp kills there.
+// A start with a smaller size passes the others, and size_test.cpp kills there.
 std::vector<std::string_view> points_of_work() {
   std::vector<std::string_view> points(kFaultPoints.begin(), kFaultPoints.end());
-  std::erase_if(points, [](std::string_view point) { return point.starts_with("shrink."); });
+  std::erase_if(points, [](std::string_view point) { return point == "move.copied" || point == "shrink.recorded"; });
   return points;
 }
 
