@@ -79,6 +79,7 @@ Requests::Requests(const kvctl::Trace& trace) {
     std::vector<uint32_t>& chain = chains.emplace_back();
     for (const uint64_t id : ids) chain.push_back(numbers.try_emplace(id, numbers.size()).first->second);
     blocks += ids.size();
+    routes.push_back(routes.size());
   }
   distinct_blocks = numbers.size();
 }

@@ -14,6 +14,7 @@ struct Requests {
   explicit Requests(const kvctl::Trace& trace);
 
   std::vector<std::vector<uint32_t>> chains;
+  std::vector<size_t> routes;  // For each request, a number whose remainder picks the node. At first they go in turn.
   size_t blocks = 0;
   size_t distinct_blocks = 0;
 };

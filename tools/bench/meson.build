@@ -1,7 +1,8 @@
 # The tests of eviction run the same simulation as the curve.
 simulation_deps = [store_dep, trace_dep]
 simulation_dep = declare_dependency(dependencies: simulation_deps,
-  link_with: static_library('simulation', files('baselines.cpp', 'simulated_cache.cpp'), dependencies: simulation_deps))
+  link_with: static_library('simulation', files('baselines.cpp', 'simulated_cache.cpp', 'simulated_cluster.cpp'),
+    dependencies: simulation_deps))
 
 bench_sources = files(
   'bare_round_trip.cpp',

@@ -25,38 +25,60 @@ size_t SimulatedCache::lock(std::span<const uint32_t> chain) {
   return prefix.size();
 }
 
-void SimulatedCache::store(std::span<const uint32_t> chain) {
+void SimulatedCache::store(std::span<const uint32_t> chain, Arrival arrival) {
   const std::vector<Slot> prefix = cached_prefix(chain);
   if (prefix.size() == chain.size()) return;
   const Slot anchor = prefix.empty() ? kNoSlot : prefix.back();
-  const uint32_t chain_id = chain.front() + 1;
-  std::span<const uint32_t> missing = chain.subspan(prefix.size());
+  const uint32_t chain_id = anchor != kNoSlot ? records_[anchor].chain : chain.front() + 1;
+  const std::span<const uint32_t> rest = chain.subspan(prefix.size());
+  // Only in a cluster, or in a trace whose ids do not stand for their prefixes, is a block held after a missing one.
+  std::vector<Slot> pinned;
+  for (const uint32_t block : rest) {
+    if (holds(block)) pinned.push_back(slot_of_block_[block]);
+  }
+  size_t missing = rest.size() - pinned.size();
+  if (anchor != kNoSlot) pinned.push_back(anchor);
+  for (const Slot slot : pinned) eviction_->pin(slot);
+  eviction_->shelter(anchor);
 
-  if (anchor != kNoSlot) eviction_->pin(anchor);
-  while (free_.size() < missing.size()) {
-    if (!evict(chain_id)) missing = missing.first(free_.size());
+  while (free_.size() < missing) {
+    if (!evict(chain_id)) missing = free_.size();
   }
   eviction_->tick();
+  arrival.batch_size = missing;
   Slot parent = anchor;
-  for (const uint32_t& block : missing) {
-    // Only a trace whose ids do not stand for their prefixes has a cached block after a missing one.
-    if (slot_of_block_[block] == kNoSlot) {
-      const Slot slot = free_.back();
+  for (const uint32_t block : rest) {
+    Slot& slot = slot_of_block_[block];
+    if (slot != kNoSlot) {
+      eviction_->adopt(slot, parent);
+    } else if (missing == 0) {
+      break;
+    } else {
+      slot = free_.back();
       free_.pop_back();
       records_[slot] = {.state = State::kLive,
                         .serial = records_[slot].serial + 1,
                         .parent = parent,
                         .parent_serial = records_[parent].serial,
                         .chain = chain_id};
-      slot_of_block_[block] = slot;
       block_in_slot_[slot] = block;
-      eviction_->add(slot, {.identity = identity_of(block),
-                            .batch_size = static_cast<uint32_t>(missing.size()),
-                            .ends_batch = &block == &missing.back()});
+      arrival.identity = identity_of(block);
+      arrival.ends_batch = --missing == 0;
+      eviction_->add(slot, arrival);
     }
-    parent = slot_of_block_[block];
+    parent = slot;
   }
-  if (anchor != kNoSlot) eviction_->unpin(anchor);
+  for (const Slot slot : pinned) eviction_->unpin(slot);
+}
+
+void SimulatedCache::use_each(std::span<const uint32_t> blocks, bool is_taken) {
+  std::vector<Slot> slots;
+  for (const uint32_t block : blocks) {
+    if (holds(block)) slots.push_back(slot_of_block_[block]);
+  }
+  if (slots.empty()) return;
+  eviction_->tick();
+  eviction_->use(slots, is_taken);
 }
 
 size_t SimulatedCache::serve(std::span<const uint32_t> chain) {

@@ -18,7 +18,9 @@ class SimulatedCache {
   // Locks and unlocks the cached prefix, and returns its length.
   size_t lock(std::span<const uint32_t> chain);
   // Stores what is missing of the chain, as far as there is room for it.
-  void store(std::span<const uint32_t> chain);
+  void store(std::span<const uint32_t> chain, Arrival arrival = {});
+  // Uses those of the blocks that it holds. `is_taken` is as in Eviction::use().
+  void use_each(std::span<const uint32_t> blocks, bool is_taken);
   // Both, as for one request of a replay. Returns the blocks hit.
   size_t serve(std::span<const uint32_t> chain);
   size_t serve_all(std::span<const std::vector<uint32_t>> chains);
@@ -29,6 +31,10 @@ class SimulatedCache {
     return block < slot_of_block_.size() && slot_of_block_[block] != kNoSlot;
   }
   [[nodiscard]] std::span<ObjectRecord> records() { return records_; }
+  [[nodiscard]] Eviction& eviction() { return *eviction_; }
+  [[nodiscard]] Slot slot_of(uint32_t block) const { return slot_of_block_[block]; }
+  [[nodiscard]] uint32_t block_in(Slot slot) const { return block_in_slot_[slot]; }
+  [[nodiscard]] size_t free_blocks() const { return free_.size(); }
 
  private:
   std::vector<Slot> cached_prefix(std::span<const uint32_t> chain);

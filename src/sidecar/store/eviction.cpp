@@ -9,6 +9,7 @@ namespace {
 // The kind of a new object is the binary logarithm of how many came with it, or kLastOfBatch; plus kContinuing if it
 // continues a prefix that has come back just once, as a conversation does, and not one that many share.
 constexpr Kind kLastOfBatch = 7, kContinuing = 8, kPulled = 16;
+constexpr Kind kSpilled = ReuseModel::kSpilled, kSpare = ReuseModel::kSpare;
 // From here the kinds count reuses: first one by one, then in doublings.
 constexpr Kind kReusedOnce = ReuseModel::kFirstReused, kReusedOften = kReusedOnce + 3;
 
@@ -25,6 +26,9 @@ constexpr unsigned kPoolsCompared = 8;
 constexpr unsigned kTraitsKindShift = 32;
 // The order of use is not the order in memory, so a restore fetches this many nodes ahead.
 constexpr size_t kRestoreLookahead = 32;
+
+// Its own clients use it so often that a copy here is worth its room.
+bool is_hot(Wait wait) { return wait.kind >= kReusedOften && wait.age < ReuseModel::kEpochsPerTurnover / 8; }
 
 }  // namespace
 
@@ -49,6 +53,7 @@ void Eviction::rank(TenantId pool, std::optional<Priority> priority) {
 }
 
 void Eviction::move(Slot slot, TenantId pool) {
+  recall(slot);
   unlink(slot);
   --pools_[nodes_[slot].pool].live;
   ++pools_[nodes_[slot].pool = pool].live;
@@ -64,10 +69,16 @@ void Eviction::tick() {
 
 void Eviction::add(Slot slot, const Arrival& arrival) {
   const Slot parent = parent_of(slot);
-  if (parent != kNoSlot) ++nodes_[parent].children;
+  gain_child(parent);
   Pool& pool = pools_[nodes_[slot].pool];
   ++live_;
   ++pool.live;
+  if (arrival.idle_us) {
+    stamp(slot, kSpilled, Place::kQueue);
+    objects_[slot].use.last_use -= std::min(*arrival.idle_us, kFirstTime);
+    model_.begin(wait_of(slot), 1);
+    return pass_time(objects_[slot].size);
+  }
   if (!learns_) return stamp(slot, 0, Place::kQueue);
 
   stamp(slot, classify(parent, arrival), Place::kNursery);
@@ -96,6 +107,7 @@ void Eviction::restore(std::span<const Slot> slots) {
     const UseHistory& use = objects_[slot].use;
     by_age.emplace_back(use.last_use, slot);
     nodes_[slot].kind = learns_ ? (use.traits >> kTraitsKindShift) % ReuseModel::kKinds : 0;
+    if (nodes_[slot].kind == kSpare) nodes_[slot].kind = kSpilled;  // The other copy may have gone meanwhile.
     nodes_[slot].epoch = static_cast<uint32_t>(use.traits);
     epoch_ = std::max(epoch_, nodes_[slot].epoch);
     if (const Slot parent = parent_of(slot)) ++nodes_[parent].children;
@@ -108,12 +120,23 @@ void Eviction::restore(std::span<const Slot> slots) {
     link(slot, Place::kQueue, kYoung);
     model_.begin(wait_of(slot), 1);
     ++pools_[nodes_[slot].pool].live;
-    now_ = last_use;
+    now_ = clock_ = std::max(last_use, kFirstTime);
   }
   live_ = slots.size();
 }
 
-void Eviction::use(std::span<const Slot> slots) {
+void Eviction::adopt(Slot child, Slot parent) {
+  if (parent == kNoSlot || parent == child || objects_[parent].state != State::kLive) return;
+  ObjectRecord& object = objects_[child];
+  if (parent_of(child) == parent) object.chain = objects_[parent].chain;
+  if (parent_of(child) != kNoSlot) return;
+  object.parent = parent;
+  object.parent_serial = objects_[parent].serial;
+  object.chain = objects_[parent].chain;
+  if (!is_in_front(child)) gain_child(parent);
+}
+
+void Eviction::use(std::span<const Slot> slots, bool is_taken) {
   for (auto next = slots.begin(); next != slots.end();) {
     if (*next == kNoSlot) {
       ++next;
@@ -121,15 +144,21 @@ void Eviction::use(std::span<const Slot> slots) {
     }
     // Neighbours in a chain mostly share their history, and the model hears of them together.
     const Wait wait = wait_of(*next);
-    const Kind kind = learns_ ? after_reuse(wait.kind) : 0;
+    const bool is_spare = is_taken && !is_hot(wait);
+    const Kind kind = is_spare ? kSpare : learns_ ? after_reuse(wait.kind) : 0;
     uint32_t count = 0;
     for (; next != slots.end() && *next != kNoSlot && wait_of(*next) == wait; ++next, ++count) {
+      if (is_in_front(*next)) recall(*next);
       unlink(*next);
-      stamp(*next, kind, Place::kQueue);
+      stamp(*next, kind, is_spare ? Place::kParents : Place::kQueue);
     }
     if (!learns_) continue;
     model_.hit(wait, count);
     model_.begin({.kind = kind, .age = 0}, count);
+  }
+  if (!is_taken) return;
+  for (const Slot slot : slots) {
+    if (slot != kNoSlot && nodes_[slot].place == Place::kParents) reconsider(slot);
   }
 }
 
@@ -143,21 +172,29 @@ void Eviction::remove(Slot slot, uint64_t identity) {
     if (forgotten) model_.abandon(*forgotten, 1);
   }
   --live_;
+  const Slot parent = is_in_front(slot) ? kNoSlot : leave_parent(slot);
   unlink(slot);
   --pools_[std::exchange(nodes_[slot].pool, kNoTenant)].live;
   nodes_[slot].children = 0;
-  const Slot parent = parent_of(slot);
-  if (parent != kNoSlot && --nodes_[parent].children == 0 && nodes_[parent].place == Place::kParents) {
-    reconsider(parent);
-  }
+  reconsider(parent);
+}
+
+Slot Eviction::leave_parent(Slot child) {
+  const Slot parent = parent_of(child);
+  const bool can_go = parent != kNoSlot && --nodes_[parent].children == 0 && nodes_[parent].place == Place::kParents;
+  return can_go ? parent : kNoSlot;
 }
 
 Slot Eviction::victim(uint32_t spared_chain, TenantId owner) {
-  if (owner != kNoTenant) return victim_of(pools_[owner].own, spared_chain);
+  const auto first_of = [&](Contest& contest) {
+    const Slot slot = bytes_spare_ + bytes_condemned_ != 0 ? first_of_front(contest) : kNoSlot;
+    return slot != kNoSlot ? slot : victim_of(contest, spared_chain);
+  };
+  if (owner != kNoTenant) return first_of(pools_[owner].own);
   for (const Priority priority : {Priority::kLow, Priority::kNormal, Priority::kHigh}) {
     Contest& contest = by_priority_[static_cast<size_t>(priority)];
     if (contest.pools.empty()) continue;
-    if (const Slot slot = victim_of(contest, spared_chain)) return slot;
+    if (const Slot slot = first_of(contest)) return slot;
   }
   return kNoSlot;
 }
@@ -197,6 +234,7 @@ Kind Eviction::classify(Slot parent, const Arrival& arrival) {
   if (const std::optional<Wait> wait = ghosts_.take(arrival.identity, epoch_)) {
     model_.miss(*wait);
     ++returned_;
+    stored_again_ += arrival.pulled || wait->kind == kSpare ? 0 : 1;
     return after_reuse(wait->kind);
   }
   if (arrival.pulled) return kPulled;
@@ -245,14 +283,13 @@ Slot Eviction::newborn(const Contest& contest) const {
 void Eviction::choose(Contest& contest, bool by_worth) {
   std::optional<Choice> least;
   float least_worth = 0;
-  const Kind kinds = learns_ ? ReuseModel::kKinds : 1;
   const size_t count = contest.pools.size();
   for (size_t seen = 0, compared = 0; seen < count && (compared < kPoolsCompared || !least); ++seen) {
     const TenantId pool = contest.pools[seen == 0 ? 0 : 1 + contest.turn++ % (count - 1)];
     if (pools_[pool].live == 0) continue;
     ++compared;
     if (count > 1) wean_overdue(pools_[pool]);
-    for (Kind kind = 0; kind < kinds; ++kind) {
+    for (Kind kind = 0; kind < ReuseModel::kKinds; ++kind) {
       const Queue& queue = pools_[pool].queues[kind];
       if (queue[kOld] == kNoSlot) continue;
       for (const End end : {kOld, kYoung}) {
@@ -269,22 +306,99 @@ void Eviction::choose(Contest& contest, bool by_worth) {
   contest.choice = least;
 }
 
-// Puts an overdue object where it belongs.
-void Eviction::reconsider(Slot slot) {
+// ---- The front ----
+
+Slot Eviction::next_to_condemn() {
+  for (const Priority priority : {Priority::kLow, Priority::kNormal, Priority::kHigh}) {
+    Contest& contest = by_priority_[static_cast<size_t>(priority)];
+    const Slot slot = contest.pools.empty() ? kNoSlot : victim_of(contest, 0);
+    if (slot != kNoSlot && nodes_[slot].children == 0) return slot;
+  }
+  return kNoSlot;
+}
+
+void Eviction::condemn(Slot slot) {
   unlink(slot);
-  Node& node = nodes_[slot];
-  if (node.pins != 0) {
-    node.place = Place::kAside;
-  } else if (node.children != 0) {
+  link(slot, Place::kCondemned, kYoung);
+  reconsider(leave_parent(slot));
+}
+
+void Eviction::make_spare(Slot slot) {
+  model_.abandon(wait_of(slot), 1);
+  const bool was_in_front = is_in_front(slot);
+  unlink(slot);
+  stamp(slot, kSpare, was_in_front ? Place::kSpares : Place::kParents);
+  if (!was_in_front) reconsider(slot);
+}
+
+void Eviction::take_over(Slot slot, uint64_t idle_us) {
+  const uint64_t last_use = std::max(objects_[slot].use.last_use + 1, now_ - std::min(idle_us, kFirstTime));
+  if (is_in_front(slot) || nodes_[slot].kind == kSpare) {
+    model_.abandon(wait_of(slot), 1);
+    recall(slot);
+    unlink(slot);
+    stamp(slot, kSpilled, Place::kQueue);
+    model_.begin(wait_of(slot), 1);
+  }
+  objects_[slot].use.last_use = last_use;
+}
+
+void Eviction::shelter(Slot slot) {
+  if (!is_in_front(slot)) return;
+  recall(slot);
+  reconsider(slot);
+}
+
+Slot Eviction::first_of_front(const Contest& contest) {
+  for (Queue Pool::* const queue : {&Pool::spares, &Pool::condemned}) {
+    for (const TenantId pool : contest.pools) {
+      while (const Slot slot = (pools_[pool].*queue)[kOld]) {
+        if (nodes_[slot].pins == 0) return slot;
+        shelter(slot);
+      }
+    }
+  }
+  return kNoSlot;
+}
+
+// Makes an object of the front a child again, and its ancestors too. They are all overdue, and wait as parents do.
+void Eviction::recall(Slot slot) {
+  while (slot != kNoSlot && is_in_front(slot)) {
+    unlink(slot);
+    nodes_[slot].end = kOld;
     link(slot, Place::kParents, kYoung);
-  } else {
-    link(slot, Place::kQueue, node.end);
+    slot = parent_of(slot);
+    if (slot != kNoSlot) ++nodes_[slot].children;
+  }
+}
+
+void Eviction::gain_child(Slot parent) {
+  if (parent == kNoSlot) return;
+  ++nodes_[parent].children;
+  recall(parent);
+}
+
+// ---- Queues ----
+
+// Puts an overdue object, if there is one, where it belongs. A spare copy takes its spare ancestors along.
+void Eviction::reconsider(Slot slot) {
+  for (; slot != kNoSlot; slot = leave_parent(slot)) {
+    unlink(slot);
+    Node& node = nodes_[slot];
+    if (node.pins != 0) {
+      node.place = Place::kAside;
+      return;
+    }
+    if (node.children != 0) return link(slot, Place::kParents, kYoung);
+    if (node.kind != kSpare) return link(slot, Place::kQueue, node.end);
+    link(slot, Place::kSpares, kYoung);
   }
 }
 
 inline Eviction::Queue& Eviction::queue_of(const Node& node) {
   Pool& pool = pools_[node.pool];
   if (node.place == Place::kQueue) return pool.queues[node.kind];
+  if (node.place >= Place::kSpares) return node.place == Place::kSpares ? pool.spares : pool.condemned;
   return node.place == Place::kNursery ? pool.nursery : pool.parents;
 }
 
@@ -292,6 +406,7 @@ inline void Eviction::unlink(Slot slot) {
   Node& node = nodes_[slot];
   if (node.place != Place::kNowhere && node.place != Place::kAside) {
     if (node.place == Place::kNursery) --pools_[node.pool].nursery_size;
+    if (is_in_front(slot)) bytes_in(node.place) -= extent_bytes(objects_[slot].size);
     Queue& queue = queue_of(node);
     const auto [older, younger] = node.next;
     (older != kNoSlot ? nodes_[older].next[kYoung] : queue[kOld]) = younger;
@@ -304,6 +419,7 @@ inline void Eviction::link(Slot slot, Place place, End end) {
   Node& node = nodes_[slot];
   node.place = place;
   if (place == Place::kNursery) ++pools_[node.pool].nursery_size;
+  if (is_in_front(slot)) bytes_in(place) += extent_bytes(objects_[slot].size);
   Queue& queue = queue_of(node);
   const End other = end == kOld ? kYoung : kOld;
   node.next[end] = kNoSlot;

@@ -23,6 +23,7 @@ struct Arrival {
   bool ends_batch = true;
   bool pulled = false;  // From a peer: it was stored before, and has now been asked for again.
   uint32_t ttl_s = 0;   // The time to live that it had there.
+  std::optional<uint64_t> idle_us;  // Set if a peer has spilled it: for how long it had gone unused.
 };
 
 // Decides which stored object goes next, as docs/eviction.md describes. Every call is O(1), amortised.
@@ -34,13 +35,19 @@ struct Arrival {
 // its turn comes, and returns to the same end as soon as it can go, so tails go first with no walk of a chain.
 //
 // Each tenant has a pool of such queues, and all other objects share that of kNoTenant. One model serves them all.
+//
+// On a node with peers, two more queues make up the front, which goes before all others: first the spare copies, and
+// then the objects that condemn() has chosen ahead of time. An object in the front does not count as a child.
 class Eviction {
  public:
-  // `objects` is the whole table. The policy writes only their `use`. The table or the arena sets the capacity.
+  // `objects` is the whole table. The policy writes only their `use`, and their parent in adopt().
+  // The table or the arena sets the capacity.
   Eviction(std::span<ObjectRecord> objects, EvictionPolicy policy, uint64_t arena_bytes = UINT64_MAX);
 
   // Call this once for each lock and each commit.
   void tick();
+  // Only idle_us() depends on this time.
+  void elapse(uint64_t microseconds) { now_ = std::max(now_, clock_ += microseconds); }
 
   // Enters the pool at this priority, or with none withdraws it.
   void rank(TenantId pool, std::optional<Priority> priority);
@@ -55,7 +62,10 @@ class Eviction {
   // The same for the objects that a restart finds, in any order.
   void restore(std::span<const Slot> slots);
   // A lock has hit these objects, in the order of their chain. Entries of kNoSlot are skipped.
-  void use(std::span<const Slot> slots);
+  // With `is_taken`, the lock was that of a peer which now has a copy, so those that are not hot here become spare.
+  void use(std::span<const Slot> slots, bool is_taken = false);
+  // Gives a live object this parent, if the object has none and the parent is live.
+  void adopt(Slot child, Slot parent);
   // Call while the object is still live. `identity` is as in Arrival if it was evicted, and 0 if it was removed.
   void remove(Slot slot, uint64_t identity);
 
@@ -73,9 +83,25 @@ class Eviction {
   // for a tail is not worth its own prefix. It comes from the pool of `owner`, or else from those of the lowest
   // priority.
   Slot victim(uint32_t spared_chain, TenantId owner = kNoTenant);
+  // Objects that were stored again after their eviction, not counting copies from peers.
+  [[nodiscard]] uint64_t stored_again() const { return stored_again_; }
+
+  // The victim that would come after the front, or kNoSlot.
+  Slot next_to_condemn();
+  void condemn(Slot slot);
+  [[nodiscard]] bool is_condemned(Slot slot) const { return nodes_[slot].place == Place::kCondemned; }
+  // A peer has taken the object over.
+  void make_spare(Slot slot);
+  // A peer counts on this copy. It always changes the object's `last_use`.
+  void take_over(Slot slot, uint64_t idle_us);
+  // Takes a pinned object and its ancestors out of the front, since it is to get a child.
+  void shelter(Slot slot);
+  [[nodiscard]] uint64_t idle_us(Slot slot) const { return now_ - std::min(now_, objects_[slot].use.last_use); }
+  [[nodiscard]] uint64_t bytes_spare() const { return bytes_spare_; }
+  [[nodiscard]] uint64_t bytes_condemned() const { return bytes_condemned_; }
 
  private:
-  enum class Place : uint8_t { kNowhere, kNursery, kQueue, kParents, kAside };
+  enum class Place : uint8_t { kNowhere, kNursery, kQueue, kParents, kAside, kSpares, kCondemned };
   enum End : uint8_t { kOld, kYoung };
 
   struct Node {
@@ -109,6 +135,7 @@ class Eviction {
     size_t live = 0, nursery_size = 0;
     Queue nursery{};  // Just stored, and safe until nothing else is left.
     Queue parents{};  // Overdue and unpinned, but with children.
+    Queue spares{}, condemned{};
     std::array<Queue, ReuseModel::kKinds> queues{};
     Contest own;
   };
@@ -128,6 +155,14 @@ class Eviction {
   void choose(Contest& contest, bool by_worth);
   void reconsider(Slot slot);
 
+  [[nodiscard]] bool is_in_front(Slot slot) const { return nodes_[slot].place >= Place::kSpares; }
+  uint64_t& bytes_in(Place front) { return front == Place::kSpares ? bytes_spare_ : bytes_condemned_; }
+  Slot first_of_front(const Contest& contest);
+  void recall(Slot slot);
+  void gain_child(Slot parent);
+  // Returns the parent if that is overdue and can go now, and kNoSlot otherwise.
+  Slot leave_parent(Slot child);
+
   Queue& queue_of(const Node& node);
   void unlink(Slot slot);
   void link(Slot slot, Place place, End end);
@@ -146,7 +181,11 @@ class Eviction {
   uint32_t epoch_ = 0;
   uint64_t epoch_objects_ = 0, epoch_bytes_ = 0;  // Stored in this epoch.
 
-  uint64_t now_ = 0;       // In requests.
+  uint64_t bytes_spare_ = 0, bytes_condemned_ = 0, stored_again_ = 0;
+
+  // In microseconds, and one more for each request in the same microsecond. It starts above any age that a peer gives.
+  static constexpr uint64_t kFirstTime = uint64_t{1} << 50U;
+  uint64_t now_ = kFirstTime, clock_ = kFirstTime;
   uint32_t returned_ = 0;  // Objects of this request that had a ghost.
   unsigned luck_ = 0;      // Of this request: at least n with a chance of 1 in 2^n.
   std::minstd_rand random_;

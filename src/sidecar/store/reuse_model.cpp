@@ -28,7 +28,7 @@ constexpr float kFaintest = 1e-9F;
 }  // namespace
 
 void ReuseModel::change(Wait wait, int32_t count) {
-  if (wait.age >= kHorizon) return;
+  if (wait.age >= kHorizon || wait.kind == kSpare) return;
   int32_t& open = cohort(wait.age)[wait.kind];
   // A false ghost ends a wait twice.
   count = std::max(count, -open);
@@ -37,11 +37,13 @@ void ReuseModel::change(Wait wait, int32_t count) {
 }
 
 void ReuseModel::hit(Wait wait, uint32_t count) {
+  if (wait.kind == kSpare) return;
   if (wait.age > lru_age_) lead_ += static_cast<float>(count);
   reuse(wait, count);
 }
 
 void ReuseModel::miss(Wait wait) {
+  if (wait.kind == kSpare) return;
   if (wait.age < lru_age_) --lead_;
   reuse(wait, 1);
 }

@@ -28,7 +28,7 @@ struct Wait {
 class ReuseModel {
  public:
   // The kinds below kFirstReused were never reused. They are one family, and the rest are the other.
-  static constexpr Kind kKinds = 32, kFirstReused = 20;
+  static constexpr Kind kKinds = 32, kFirstReused = 20, kSpilled = 17, kSpare = 18;
   // A turnover stores as much as the cache holds, so every time scale follows the capacity.
   static constexpr uint32_t kEpochsPerTurnover = 32;
   // A wait is abandoned by itself at this age.
