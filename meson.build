@@ -31,6 +31,7 @@ threads_dep = dependency('threads')
 toml_dep = dependency('tomlplusplus')
 ucx_dep = dependency('ucx', version: '>=1.13')
 xxhash_dep = dependency('libxxhash').partial_dependency(includes: true)
+zlib_dep = dependency('zlib')
 
 public_inc = include_directories('include')
 install_headers('include/kvside.h', 'include/kvside_cluster.h', 'include/kvside_device.h', 'include/kvside_events.h',

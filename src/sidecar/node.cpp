@@ -70,6 +70,7 @@ Time Node::upkeep(Time now) {
   }
   if (tier) has_more |= tier->tick(now);
   next = std::min(next, removals.tick(now));
+  if (cluster) next = std::min(next, cluster->spiller.tick(now));
   if (store.holds.can_lose_an_owner()) liveness_.run_by(now + kLivenessInterval);
   return has_more || store.holds.is_unpinning() ? now : next;
 }

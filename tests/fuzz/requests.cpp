@@ -127,8 +127,8 @@ bool run_peer_requests(std::string_view input) {
   FlushOrders orders(node.config, node.store, node.removals);
   const Links links(node.config, node.reactor, 1, engine, node.jobs, orders);
   PeerLimits peer_limits(node.store.objects, kArenaBytes / 4);
-  PeerContext context{node.fetches, engine, peer_limits, orders, 1, Millis(1000)};
   const Role role;
+  PeerContext context{node.fetches, engine, peer_limits, orders, 1, Millis(1000), role, true};
   const std::string endpoint = new_endpoint();
   RequestServer server(shared_context(), node.reactor, node.directory.records(), endpoint);
   PeerLeases peer_leases(context, links, role, node.reactor, server);

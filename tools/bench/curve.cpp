@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "baselines.h"
 #include "kvctl/replay/trace_file.h"
-#include "simulated_cache.h"
+#include "simulated_cluster.h"
 
 namespace kvside::bench {
 namespace {
@@ -18,19 +18,24 @@ struct CurveSeries {
   const char* name;
   const char* colour;
   const char* dashes;
-  size_t (*hits)(const Requests& requests, size_t capacity_blocks);
+  size_t (*hits)(const Requests& requests, size_t capacity_blocks, size_t nodes);
 };
 
 template <EvictionPolicy kPolicy>
-size_t simulated_hits(const Requests& requests, size_t capacity_blocks) {
-  return SimulatedCache(capacity_blocks, kPolicy).serve_all(requests.chains);
+size_t simulated_hits(const Requests& requests, size_t capacity_blocks, size_t nodes) {
+  return SimulatedCluster(nodes, capacity_blocks / nodes, kPolicy).serve_all(requests, nodes).hits;
+}
+
+template <auto kHits>
+size_t hits_on_one_node(const Requests& requests, size_t capacity_blocks, size_t /*nodes*/) {
+  return kHits(requests, capacity_blocks);
 }
 
 constexpr std::array<CurveSeries, 4> kCurveSeries{
     {{"learned", "#0072b2", "none", simulated_hits<EvictionPolicy::kLearned>},
      {"lru", "#d55e00", "8 4", simulated_hits<EvictionPolicy::kLru>},
-     {"arc", "#009e73", "8 3 2 3", arc_hits},
-     {"belady", "#666666", "2 3", belady_hits}}};
+     {"arc", "#009e73", "8 3 2 3", hits_on_one_node<arc_hits>},
+     {"belady", "#666666", "2 3", hits_on_one_node<belady_hits>}}};
 
 struct CurvePoint {
   size_t capacity_blocks;
@@ -115,22 +120,25 @@ std::string draw_curve(const std::vector<CurvePoint>& points) {
 
 }  // namespace
 
-void run_curve(const std::string& trace_path, bool json, const std::string& plot_path) {
-  const Requests requests(kvctl::read_trace(trace_path));
+void run_curve(const CurveOptions& options, bool json) {
+  std::vector<size_t> sessions;
+  Requests requests(kvctl::read_trace(options.trace, options.route == "session" ? &sessions : nullptr));
+  if (!sessions.empty()) requests.routes = sessions;
   if (requests.blocks == 0) throw Error(KVS_INVALID, "the trace has no blocks, so it has no hit ratio");
 
   std::vector<CurvePoint> points;
-  for (const size_t capacity : curve_capacities(requests.distinct_blocks)) {
+  for (const size_t capacity : curve_capacities(std::max(requests.distinct_blocks, options.nodes))) {
+    if (capacity < options.nodes) continue;
     CurvePoint& point = points.emplace_back(CurvePoint{.capacity_blocks = capacity});
     std::ranges::transform(kCurveSeries, point.hit_ratios.begin(), [&](const CurveSeries& series) {
-      return static_cast<double>(series.hits(requests, capacity)) / static_cast<double>(requests.blocks);
+      return static_cast<double>(series.hits(requests, capacity, options.nodes)) / static_cast<double>(requests.blocks);
     });
   }
 
-  if (!plot_path.empty()) {
-    std::ofstream plot(plot_path);
+  if (!options.plot.empty()) {
+    std::ofstream plot(options.plot);
     if (!(plot << draw_curve(points) << std::flush)) {
-      throw Error(KVS_INVALID, "cannot write {}: {}", plot_path, std::generic_category().message(errno));
+      throw Error(KVS_INVALID, "cannot write {}: {}", options.plot, std::generic_category().message(errno));
     }
   }
   if (json) {

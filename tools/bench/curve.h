@@ -5,8 +5,15 @@
 
 namespace kvside::bench {
 
-// Prints a table or JSON, and writes an SVG plot unless plot_path is empty. A trace_path of "-" is standard input.
+struct CurveOptions {
+  std::string trace;  // "-" is standard input.
+  std::string plot;   // Where to write an SVG plot, if anywhere.
+  std::string route = "turn";
+  size_t nodes = 1;
+};
+
+// Prints a table or JSON.
 // Throws kvside::Error (KVS_INVALID) for a trace that it cannot read or a plot that it cannot write.
-void run_curve(const std::string& trace_path, bool json, const std::string& plot_path);
+void run_curve(const CurveOptions& options, bool json);
 
 }  // namespace kvside::bench

@@ -94,13 +94,15 @@ int run(int argc, const char* const* argv) {
   CLI::App app("Measures sidecars of its own, each figure beside this machine's floor.", "kvside-bench");
   bool json = false;
   rig::Words names;
-  std::string trace;
-  std::string plot;
+  CurveOptions options;
   app.add_flag("--json", json, "Print JSON");
   app.add_option("ROW", names, "What to measure");
   CLI::App* curve = app.add_subcommand("curve", "Hit ratio against capacity for a trace")->fallthrough();
-  curve->add_option("TRACE", trace, "A trace, or - for standard input")->required();
-  curve->add_option("--plot", plot, "Also write an SVG plot")->option_text("FILE");
+  curve->add_option("TRACE", options.trace, "A trace, or - for standard input")->required();
+  curve->add_option("--plot", options.plot, "Also write an SVG plot")->option_text("FILE");
+  curve->add_option("--nodes", options.nodes, "Share each capacity among so many nodes")
+      ->check(CLI::Range(size_t{1}, kvctl::kSimulatedNodesMax));
+  curve->add_option("--route", options.route, "How to deal the requests")->check(CLI::IsMember({"turn", "session"}));
   app.footer(footer());
   try {
     app.parse(argc, argv);
@@ -110,7 +112,7 @@ int run(int argc, const char* const* argv) {
     throw Error(KVS_INVALID, "{}; see kvside-bench --help", error.what());
   }
   if (curve->parsed()) {
-    run_curve(trace, json, plot);
+    run_curve(options, json);
     return 0;
   }
   const std::vector<Row> rows = choose_rows(names);

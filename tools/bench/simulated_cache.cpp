@@ -71,14 +71,14 @@ void SimulatedCache::store(std::span<const uint32_t> chain, Arrival arrival) {
   for (const Slot slot : pinned) eviction_->unpin(slot);
 }
 
-void SimulatedCache::use_each(std::span<const uint32_t> blocks, bool is_taken) {
+void SimulatedCache::use_each(std::span<const uint32_t> blocks, bool by_peer) {
   std::vector<Slot> slots;
   for (const uint32_t block : blocks) {
     if (holds(block)) slots.push_back(slot_of_block_[block]);
   }
   if (slots.empty()) return;
   eviction_->tick();
-  eviction_->use(slots, is_taken);
+  eviction_->use(slots, by_peer);
 }
 
 size_t SimulatedCache::serve(std::span<const uint32_t> chain) {

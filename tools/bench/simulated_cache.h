@@ -19,11 +19,11 @@ class SimulatedCache {
   size_t lock(std::span<const uint32_t> chain);
   // Stores what is missing of the chain, as far as there is room for it.
   void store(std::span<const uint32_t> chain, Arrival arrival = {});
-  // Uses those of the blocks that it holds. `is_taken` is as in Eviction::use().
-  void use_each(std::span<const uint32_t> blocks, bool is_taken);
   // Both, as for one request of a replay. Returns the blocks hit.
   size_t serve(std::span<const uint32_t> chain);
   size_t serve_all(std::span<const std::vector<uint32_t>> chains);
+  // Uses those of the blocks that it holds.
+  void use_each(std::span<const uint32_t> blocks, bool by_peer);
   // Forgets all but the records, as a restart of the sidecar does.
   void restart();
 

@@ -8,9 +8,15 @@ constexpr uint64_t kMicrosecondsPerRequest = 1000;
 
 SimulatedCluster::Node::Node(size_t capacity_blocks, EvictionPolicy policy)
     : cache(capacity_blocks, policy),
-      front(cache.records(), cache.eviction(), capacity_blocks * kExtentAlignment, [](Slot /*slot*/) { return true; }) {}
+      front(
+          cache.records(), cache.eviction(),
+          [this, capacity_blocks] {
+            return Front::Space{capacity_blocks * kExtentAlignment, cache.free_blocks() * kExtentAlignment};
+          },
+          [](Slot /*slot*/) { return true; }) {}
 
-SimulatedCluster::SimulatedCluster(size_t nodes, size_t capacity_blocks_each, EvictionPolicy policy) {
+SimulatedCluster::SimulatedCluster(size_t nodes, size_t capacity_blocks_each, EvictionPolicy policy, bool spills)
+    : spills_(spills && nodes > 1) {
   while (nodes_.size() < nodes) nodes_.emplace_back(capacity_blocks_each, policy);
 }
 
@@ -21,7 +27,10 @@ void SimulatedCluster::serve(size_t node, std::span<const uint32_t> chain) {
   const size_t hits = pull(server, chain, server.cache.lock(chain));
   totals_.hits += hits;
   server.cache.store(chain);
-  if (nodes_.size() > 1) spill(server, totals_.pulled - pulled_before + chain.size() - hits);
+  const uint64_t bytes = (totals_.pulled - pulled_before + chain.size() - hits) * kExtentAlignment;
+  if (!spills_ || bytes == 0) return;
+  server.front.note_demand(bytes, bytes);
+  while (server.front.is_short() && spill(server)) continue;
 }
 
 const SimulatedCluster::Totals& SimulatedCluster::serve_all(const Requests& requests, size_t busy_nodes) {
@@ -43,37 +52,40 @@ size_t SimulatedCluster::pull(Node& node, std::span<const uint32_t> chain, size_
   node.cache.store(prefix, {.pulled = true});
   node.cache.use_each(held, false);
   for (Node& peer : nodes_) {
-    if (&peer != &node) peer.cache.use_each(missing, true);
+    if (&peer == &node) continue;
+    peer.cache.use_each(missing, true);
+    const auto last =
+        std::find_if(missing.rbegin(), missing.rend(), [&](uint32_t one) { return peer.cache.holds(one); });
+    if (last != missing.rend()) peer.cache.eviction().copied(peer.cache.slot_of(*last), prefix.size());
   }
   totals_.pulled += missing.size();
   return prefix.size();
 }
 
-void SimulatedCluster::spill(Node& node, size_t stored_blocks) {
-  node.front.note_demand(stored_blocks * kExtentAlignment, 0);
-  while (node.front.fill(node.free_bytes())) continue;
-  if (!node.front.has_news()) return;
-  std::vector<Node*> peers;
+bool SimulatedCluster::spill(Node& node) {
   std::vector<Room> rooms;
-  for (Node& peer : nodes_) {
-    if (&peer == &node) continue;
-    peers.push_back(&peer);
-    rooms.push_back(peer.front.room(peer.free_bytes()));
+  for (Node& peer : nodes_) rooms.push_back(&peer != &node ? peer.front.room() : Room());
+  const std::optional<Front::Run> run = node.front.next_run(rooms);
+  if (!run) return false;
+  Node& peer = nodes_[run->peer];
+  Eviction& eviction = node.cache.eviction();
+  const uint64_t idle_us = eviction.since(node.cache.records()[run->slots.front()].use.last_use);
+  if (!peer.front.takes(run->bytes, idle_us, Priority::kNormal)) {
+    eviction.pardon(run->slots);
+    return false;
   }
-  node.front.deal(rooms, [&](size_t index, const Front::Run& run) {
-    Node& peer = *peers[index];
-    if (!peer.front.room(peer.free_bytes()).takes(run.bytes, run.idle_us)) return true;
-    std::vector<uint32_t> blocks;
-    for (const Slot slot : run.slots) {
-      const uint32_t block = blocks.emplace_back(node.cache.block_in(slot));
-      peer.cache.holds(block) ? peer.cache.eviction().take_over(peer.cache.slot_of(block), run.idle_us)
-                              : (void)++totals_.spilled;
-      node.cache.eviction().make_spare(slot);
+  std::vector<uint32_t> blocks;
+  for (const Slot slot : run->slots) {
+    const uint32_t block = blocks.emplace_back(node.cache.block_in(slot));
+    if (peer.cache.holds(block)) {
+      peer.cache.eviction().take_over(peer.cache.slot_of(block), idle_us);
+    } else {
+      ++totals_.spilled;
     }
-    peer.cache.store(blocks, {.pulled = true, .idle_us = run.idle_us});
-    while (peer.front.fill(peer.free_bytes())) continue;
-    return true;
-  });
+    eviction.make_spare(slot);
+  }
+  peer.cache.store(blocks, {.pulled = true, .idle_us = idle_us});
+  return true;
 }
 
 }  // namespace kvside::bench

@@ -15,7 +15,7 @@ class SimulatedCluster {
     size_t hits = 0, pulled = 0, spilled = 0;  // In blocks.
   };
 
-  SimulatedCluster(size_t nodes, size_t capacity_blocks_each, EvictionPolicy policy);
+  SimulatedCluster(size_t nodes, size_t capacity_blocks_each, EvictionPolicy policy, bool spills = true);
 
   void serve(size_t node, std::span<const uint32_t> chain);
   // Deals the requests to the first `busy_nodes`, by their `routes`.
@@ -24,16 +24,17 @@ class SimulatedCluster {
  private:
   struct Node {
     Node(size_t capacity_blocks, EvictionPolicy policy);
-    [[nodiscard]] uint64_t free_bytes() const { return cache.free_blocks() * kExtentAlignment; }
 
     SimulatedCache cache;
     Front front;
   };
 
   size_t pull(Node& node, std::span<const uint32_t> chain, size_t local_hits);
-  void spill(Node& node, size_t stored_blocks);
+  // Returns whether a peer took a run.
+  bool spill(Node& node);
 
   std::deque<Node> nodes_;
+  bool spills_;
   Totals totals_;
 };
 

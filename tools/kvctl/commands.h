@@ -51,7 +51,9 @@ struct Arguments {
 
   uint64_t block_bytes = 0;  // replay
   std::vector<std::string> nodes;
+  std::string route = "turn";
   bool curve = false;
+  uint64_t simulated_nodes = 1;
   std::string plot;
 
   std::string workload = "chat";  // trace

@@ -314,9 +314,14 @@ void add_monitoring_options(CLI::App& app, Arguments& arguments) {
 void add_replay_options(CLI::App& app, Arguments& arguments) {
   add_value(app, "--block-size", "SIZE", "The bytes of each block, such as 4KiB",
             [&](const std::string& text) { arguments.block_bytes = parse_bytes("--block-size", text); });
-  add_value(app, "--node", "DIR", "A sidecar; with n of them, request i goes to node i mod n (default: --dir)",
+  add_value(app, "--node", "DIR", "A sidecar, or one of several (default: --dir)",
             [&](const std::string& text) { arguments.nodes.push_back(parse_dir("--node", text)); });
+  app.add_option("--route", arguments.route, "Deal requests in turn, or each session to one node (default: turn)")
+      ->check(CLI::IsMember({"turn", "session"}));
   auto* curve = app.add_flag("--curve", arguments.curve, "Simulate the hit ratio at each capacity, with no sidecar");
+  add_value(app, "--nodes", "N", "Share each capacity among so many nodes (default: 1)", [&](const std::string& text) {
+    arguments.simulated_nodes = parse_count("--nodes", text, kSimulatedNodesMax, 1);
+  })->needs(curve);
   app.add_option("--plot", arguments.plot, "Draw the curve too")->type_name("FILE.svg")->needs(curve);
 }
 

@@ -1,6 +1,6 @@
 # Reading, generating and filling traces needs no sidecar, so the benchmarks and the tests share it.
 trace_lib = static_library('trace', files('replay/blocks.cpp', 'replay/trace_file.cpp', 'replay/workloads.cpp'),
-  dependencies: [json_dep, tools_dep, xxhash_dep])
+  dependencies: [json_dep, tools_dep, xxhash_dep, zlib_dep])
 trace_dep = declare_dependency(link_with: trace_lib, dependencies: tools_dep)
 
 kvctl_sources = files(

@@ -30,7 +30,9 @@ std::string survey_report(const std::vector<Survey::Row>& rows) {
 
 Cluster::Cluster(const Config& config, const Peers::Place& place, Peers& peers, Reactor& reactor, Store& store,
                  Jobs& jobs)
-    : peers_(peers),
+    : spiller(config, peers, reactor, store, jobs,
+              {[this] { return others(false); }, [this](uint64_t node) { return is_asked_by_locks(node); }}),
+      peers_(peers),
       store_(store),
       jobs_(jobs),
       dns_discovery_(config, reactor, peers.links),
@@ -82,6 +84,12 @@ std::vector<Address> Cluster::others(bool with_draining) const {
   return addresses;
 }
 
+bool Cluster::is_asked_by_locks(uint64_t incarnation) const {
+  const LinkRef link = peers_.links.find(incarnation);
+  const auto is_it = [&](const auto& member) { return member.second.incarnation == incarnation; };
+  return (link && link->use == Link::Use::kLocks) || (directory && std::ranges::any_of(directory->members(), is_it));
+}
+
 // ---- Surveys ----
 
 void Cluster::survey(const Request& request, const Caller& caller) {
@@ -123,6 +131,7 @@ void Cluster::survey(const Request& request, const Caller& caller) {
 
 void Cluster::answer(const Request& request, Time deadline, const Removals::Done& done) {
   if (request.topic == "stats") return done({.json = fmt::format(R"({{"stats":{}}})", own_stats())});
+  if (request.topic == "room") return done({.json = spiller.room(request)});
   if (request.topic != "flush" && request.topic != "where") {
     throw Error(KVS_INVALID, "there is no survey {:?}", request.topic.substr(0, kVerbBytesShown));
   }

@@ -1,9 +1,10 @@
-// A node's part in a cluster: it discovers the other nodes, surveys them, and drains before it leaves.
+// A node's part in a cluster: it discovers the other nodes, surveys them, spills to them, and drains before it leaves.
 #pragma once
 
 #include "sidecar/cluster/cluster_index.h"
 #include "sidecar/cluster/dns_discovery.h"
 #include "sidecar/cluster/drain.h"
+#include "sidecar/cluster/spiller.h"
 
 namespace kvside {
 
@@ -20,6 +21,7 @@ class Cluster {
   void add_sources(FetchSources& sources, kvs_status& shortfall, Time now);
 
   std::optional<ClusterIndex> directory;
+  Spiller spiller;
   std::function<std::string()> own_stats;
 
  private:
@@ -29,6 +31,7 @@ class Cluster {
   // Tells the directory of the node's role, and whether it drains.
   void describe();
   [[nodiscard]] std::vector<Address> others(bool with_draining) const;
+  [[nodiscard]] bool is_asked_by_locks(uint64_t incarnation) const;
 
   Peers& peers_;
   Store& store_;

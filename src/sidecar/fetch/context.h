@@ -6,6 +6,7 @@
 #include "sidecar/disk/tier.h"
 #include "sidecar/peers/link.h"
 #include "sidecar/peers/peer_limits.h"
+#include "sidecar/peers/role.h"
 #include "sidecar/removal/flush_orders.h"
 #include "ucx/engine.h"
 
@@ -78,6 +79,8 @@ struct PeerContext {
   const FlushOrders& orders;
   uint64_t incarnation;
   Millis peer_timeout;
+  const Role& role;
+  bool is_in_pool;  // The node tells its peers what it has copied from them.
 };
 
 // Where one fetch may get its objects.
@@ -91,6 +94,7 @@ struct FetchSources {
   PeerLimits* limits = nullptr;  // Set if the lease may be a peer's.
   // The arena has been searched for so many keys only. The fetch searches it for the rest, and charges `limits`.
   size_t keys_sought = SIZE_MAX;
+  std::optional<uint64_t> idle_us;  // Set if the one peer spills the objects, as in Arrival.
 };
 
 }  // namespace kvside

@@ -105,7 +105,8 @@ bool Delivery::commit(const std::function<void(size_t entry, Slot slot)>& hold, 
       const Arrival arrival{.batch_size = static_cast<uint32_t>(items_.size()),
                             .ends_batch = next + ranks >= items_.size(),
                             .pulled = true,
-                            .ttl_s = item.source->ttl_of(item.entry)};
+                            .ttl_s = item.source->ttl_of(item.entry),
+                            .idle_us = wanted_.goal.sources.idle_us};
       const uint32_t checksum = item.source->offer[item.entry].checksum;
       hold(item.entry, objects.commit(item.slot, checksum, parent_of(item.entry), arrival));
       fault("pull.committed");

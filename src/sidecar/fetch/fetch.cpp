@@ -106,7 +106,7 @@ bool Fetch::pull(Time now) {
 
   while (!windows_.empty() && windows_.front().phase() == Window::Phase::kEnded) {
     const size_t end_key = windows_.front().end_key();
-    close_window();
+    close_window(now);
     if (final_keys_ == end_key) continue;
     stop(KVS_OK, now);
     return false;
@@ -141,10 +141,11 @@ void Fetch::open_window(Time now) {
 }
 
 // For the first window, once it has ended.
-void Fetch::close_window() {
+void Fetch::close_window(Time now) {
   Window& window = windows_.front();
   const bool had_misses = std::exchange(has_misses_, false);
   make_final(window.end_key());
+  window.report_copies(final_keys_, now);
   if (has_misses_ && shortfall_ == KVS_OK) shortfall_ = window.shortfall();
   has_misses_ = has_misses_ || had_misses;
   window.is_transferring() ? spent_.splice(spent_.end(), windows_, windows_.begin()) : windows_.pop_front();
@@ -156,17 +157,27 @@ void Fetch::make_final(size_t end_key) {
   const size_t ranks = goal_.ranks();
   PullCounters unused;
   PullCounters& counters = goal_.query.peek ? unused : goal_.fetches.counters;
+  Objects& objects = goal_.fetches.store.objects;
+  std::vector<Slot> past_gap;  // The lock has not used these yet.
   for (; final_keys_ < end_key; ++final_keys_) {
     if (!goal_.is_whole(final_keys_)) {
       has_misses_ = true;
       if (goal_.query.each) continue;
-      return;
+      break;
     }
     uint8_t origin = 0;
     for (const uint8_t one : std::span(goal_.lease.origins).subspan(final_keys_ * ranks, ranks)) origin |= one;
     if (origin != 0) ++((origin & Extent::kPulled) != 0 ? counters.keys_pulled : counters.keys_from_disk);
     if (origin != 0 || !goal_.query.each) ++counters.keys_hit;
+    for (size_t entry = final_keys_ * ranks; entry < (final_keys_ + 1) * ranks; ++entry) {
+      const bool is_unused = goal_.lease.origins[entry] == 0 && !goal_.query.each && !goal_.query.peek;
+      const Slot slot = goal_.lease.entries[entry];
+      if (!is_unused || objects[slot].state != State::kLive) continue;
+      past_gap.push_back(slot);
+      if (entry >= ranks) objects.eviction().adopt(slot, goal_.lease.entries[entry - ranks]);
+    }
   }
+  if (!past_gap.empty()) objects.use(past_gap);
 }
 
 // ---- Ending ----
@@ -176,7 +187,7 @@ void Fetch::stop(kvs_status why, Time now) {
   const bool has_cause = has_misses_ && !goal_.query.each;
   const kvs_status cause = shortfall_;
   for (Window& window : windows_) window.end(now);
-  while (!windows_.empty()) close_window();
+  while (!windows_.empty()) close_window(now);
   make_final(goal_.query.keys.size());
   if (has_cause) shortfall_ = cause;
   if (why != KVS_OK) shortfall_ = why;

@@ -44,7 +44,7 @@ class Fetch final : public DirectoryUser {
   bool trim();
   [[nodiscard]] bool may_open_window() const;
   void open_window(Time now);
-  void close_window();
+  void close_window(Time now);
   void make_final(size_t end_key);
   void stop(kvs_status why, Time now);
   void finish();

@@ -96,6 +96,8 @@ void PeerSource::answered(const Reply& reply, Time now) {
   for (size_t index = 0; index < keys_.size() * ranks; ++index)
     offer[keys_[index / ranks] * ranks + index % ranks] = extent_at(reply.extents, index);
   for (const uint32_t entry : damaged_) offer[entry] = {};
+  const auto last = std::find_if(offer.rbegin(), offer.rend(), [](const Extent& extent) { return extent.flags != 0; });
+  offered_end_ = std::max<size_t>(offered_end_, (offer.rend() - last + ranks - 1) / ranks);
 }
 
 void PeerSource::refresh(Time now) {
@@ -115,6 +117,18 @@ void PeerSource::renew_if_due(Time now) {
 void PeerSource::release(Time now) {
   const State state = std::exchange(state_, State::kOver);
   if (state == State::kAsked || state == State::kLeased) link_->send({.verb = "unlock", .target = lease_id_}, now);
+}
+
+// A peek moves objects for another purpose, and a lock of each key by itself says nothing of the keys before.
+void PeerSource::report_copies(size_t end, Time now) {
+  const FetchGoal& goal = wanted_.goal;
+  end = std::min(end, offered_end_);
+  if (end == 0 || !peers_.is_in_pool || goal.query.peek || goal.query.each || goal.is_stale()) return;
+  Request report{
+      .verb = "copied", .keys = {wanted_.keys[end - 1]}, .role = peers_.role.name, .value = wanted_.first_key + end};
+  for (const NamespaceId space : goal.query.spaces)
+    report.namespaces.push_back(as_bytes(goal.fetches.store.namespaces[space].name()));
+  link_->send(std::move(report), now);
 }
 
 // ---- Reading ----

@@ -32,6 +32,8 @@ class PeerSource final : public Source {
   void link_lost(kvs_status why);
   void answered(const Reply& reply, Time now);
   void renew_if_due(Time now);
+  // Tells the peer that this node now has the window's keys before `end` too, so that the peer's copies are spare.
+  void report_copies(size_t end, Time now);
 
  private:
   enum class State { kConnecting, kAsked, kLeased, kOver };
@@ -46,6 +48,7 @@ class PeerSource final : public Source {
   LinkRef link_;
   State state_ = State::kOver;
   std::vector<uint32_t> keys_;  // Those that it was asked for, in order.
+  size_t offered_end_ = 0;      // After the last key that it has offered.
   uint64_t lease_id_ = 0;
   Time next_renewal_;
   std::string ttls_;

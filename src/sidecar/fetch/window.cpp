@@ -241,4 +241,8 @@ void Window::end(Time now) {
   }
 }
 
+void Window::report_copies(size_t final_keys, Time now) {
+  for (PeerSource* peer : peers_) peer->report_copies(final_keys - std::min(final_keys, wanted_.first_key), now);
+}
+
 }  // namespace kvside

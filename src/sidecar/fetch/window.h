@@ -30,6 +30,8 @@ class Window {
   bool step(bool is_alone, bool follows_a_read, Time now);
   // The lease is not touched again.
   void end(Time now);
+  // Call after end(), with the keys of the query that the node has.
+  void report_copies(size_t final_keys, Time now);
 
   // These only take note. The next step() acts on them.
   PeerSource* source_at(const Link& link);

@@ -34,7 +34,7 @@ Examples:
 
 // The flags that need more than CLI11's conversion.
 struct Texts {
-  std::string size, listen, http, file, peer_limit, disk_size;
+  std::string size, listen, http, file, peer_limit, spill_rate, disk_size;
   std::string eviction = "learned", log_level = "info", log_format = "text", transport = "auto";
   std::vector<std::string> peers;
   double lock_wait = 5, peer_timeout = 1;
@@ -98,6 +98,8 @@ void add_options(CLI::App& app, Config& config, Texts& texts) {
       ->transform(whole_number_to(UINT16_MAX + 1 - ucx::kFixedPorts));
   option("--peer-limit", texts.peer_limit, "SIZE",
          "What one peer may lock or push at once (default: half the arena, at least 256MiB)");
+  option("--spill-rate", texts.spill_rate, "SIZE",
+         "What may spill to peers in a second, or 0 to share no memory with them (default: 1GiB)");
   option("--peer-timeout", texts.peer_timeout, "SECONDS", "A peer this slow counts as silent (default: 1)")
       ->check(seconds_from(0.01, 20));
   option("--role", config.role, "ROLE", "prefill, decode or both (default): which way transfers may go")
@@ -292,6 +294,8 @@ void finish(Config& config, const Texts& texts) {
   config.disk_size = disk_bytes(config.disk, texts.disk_size);
   config.peer_limit_bytes = texts.peer_limit.empty() ? std::max(config.size / 2, kDefaultPeerLimitLeast)
                                                      : bytes_of_flag("--peer-limit", texts.peer_limit);
+  if (!texts.spill_rate.empty())
+    config.spill_rate = parse_size(texts.spill_rate) == 0 ? 0 : bytes_of_flag("--spill-rate", texts.spill_rate);
   if (config.max_objects == 0) {
     config.max_objects = std::clamp<uint64_t>(config.size / kDefaultObjectBytes, 1, kDefaultObjectsMax);
   }

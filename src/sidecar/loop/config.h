@@ -60,6 +60,7 @@ struct Config {  // NOLINT(clang-analyzer-optin.performance.Padding): there is o
   std::string cluster_key;
   bool insecure = false;
   uint64_t peer_limit_bytes = UINT64_MAX;
+  uint64_t spill_rate = uint64_t{1} << 30U;  // In bytes a second. With 0, the node is in no pool.
   Millis peer_timeout{1000};
   std::string role{kBoth};
 

@@ -45,6 +45,7 @@ void Reactor::turn(Time deadline) {
     cpu_read_at_ = began;
     cpu_ = thread_cpu_time();
   }
+  on_wake(began);
   run_handlers();
   timers.run(Clock::now());
   if (!slices_.empty()) run_slices(Clock::now() + kTurnShare);

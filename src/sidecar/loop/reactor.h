@@ -33,6 +33,8 @@ class Reactor {
   [[nodiscard]] Clock::duration longest_turn() const { return longest_turn_; }
 
   Timers timers;
+  // Begins every turn.
+  std::function<void(Time now)> on_wake = [](Time /*now*/) {};
   // Ends every turn, for work that follows from the state of the store. Returns the latest time for the next turn.
   std::function<Time(Time now)> upkeep = [](Time /*now*/) { return Time::max(); };
 

@@ -23,12 +23,16 @@ constexpr unsigned kChoicesMax = 64;
 // A choice compares the first pool, and in turn as many others as make up this number.
 constexpr unsigned kPoolsCompared = 8;
 
+// One request may walk up so many ancestors.
+constexpr uint32_t kAdoptionSteps = 8192;
+
 constexpr unsigned kTraitsKindShift = 32;
 // The order of use is not the order in memory, so a restore fetches this many nodes ahead.
 constexpr size_t kRestoreLookahead = 32;
 
 // Its own clients use it so often that a copy here is worth its room.
-bool is_hot(Wait wait) { return wait.kind >= kReusedOften && wait.age < ReuseModel::kEpochsPerTurnover / 8; }
+constexpr uint32_t kHotEpochs = 2;
+bool is_hot(Wait wait) { return wait.kind >= kReusedOften && wait.age < kHotEpochs; }
 
 }  // namespace
 
@@ -63,6 +67,7 @@ void Eviction::move(Slot slot, TenantId pool) {
 void Eviction::tick() {
   ++now_;
   returned_ = 0;
+  steps_left_ = kAdoptionSteps;
   luck_ = std::countr_zero(random_());
   model_.next_request();
 }
@@ -126,17 +131,21 @@ void Eviction::restore(std::span<const Slot> slots) {
 }
 
 void Eviction::adopt(Slot child, Slot parent) {
-  if (parent == kNoSlot || parent == child || objects_[parent].state != State::kLive) return;
-  ObjectRecord& object = objects_[child];
-  if (parent_of(child) == parent) object.chain = objects_[parent].chain;
-  if (parent_of(child) != kNoSlot) return;
-  object.parent = parent;
-  object.parent_serial = objects_[parent].serial;
-  object.chain = objects_[parent].chain;
+  if (parent == kNoSlot || objects_[parent].state != State::kLive || parent_of(child) != kNoSlot) return;
+  // Keys can come in any order, and a circle would never be evicted.
+  for (Slot above = parent; above != kNoSlot; above = parent_of(above), --steps_left_) {
+    if (above == child || steps_left_ == 0) return;
+  }
+  link_up(child, parent);
+}
+
+void Eviction::link_up(Slot child, Slot parent) {
+  objects_[child].parent = parent;
+  objects_[child].parent_serial = objects_[parent].serial;
   if (!is_in_front(child)) gain_child(parent);
 }
 
-void Eviction::use(std::span<const Slot> slots, bool is_taken) {
+void Eviction::use(std::span<const Slot> slots, bool by_peer) {
   for (auto next = slots.begin(); next != slots.end();) {
     if (*next == kNoSlot) {
       ++next;
@@ -144,21 +153,17 @@ void Eviction::use(std::span<const Slot> slots, bool is_taken) {
     }
     // Neighbours in a chain mostly share their history, and the model hears of them together.
     const Wait wait = wait_of(*next);
-    const bool is_spare = is_taken && !is_hot(wait);
-    const Kind kind = is_spare ? kSpare : learns_ ? after_reuse(wait.kind) : 0;
+    // Only this node's own clients make an object hot.
+    const Kind kind = !learns_ ? 0 : by_peer && !is_hot(wait) ? kReusedOnce : after_reuse(wait.kind);
     uint32_t count = 0;
     for (; next != slots.end() && *next != kNoSlot && wait_of(*next) == wait; ++next, ++count) {
       if (is_in_front(*next)) recall(*next);
       unlink(*next);
-      stamp(*next, kind, is_spare ? Place::kParents : Place::kQueue);
+      stamp(*next, kind, Place::kQueue);
     }
     if (!learns_) continue;
     model_.hit(wait, count);
     model_.begin({.kind = kind, .age = 0}, count);
-  }
-  if (!is_taken) return;
-  for (const Slot slot : slots) {
-    if (slot != kNoSlot && nodes_[slot].place == Place::kParents) reconsider(slot);
   }
 }
 
@@ -206,8 +211,8 @@ Slot Eviction::victim_of(Contest& contest, uint32_t spared_chain) {
     if (chosen(choice) == kNoSlot) choose(contest, learns_ && ++choices <= kChoicesMax);
     const Slot slot = choice ? chosen(choice) : newborn(contest);
     if (slot == kNoSlot) break;
-    if (nodes_[slot].pins == 0 && nodes_[slot].children == 0) return slot;
     nodes_[slot].end = choice ? choice->end : kYoung;
+    if (nodes_[slot].pins == 0 && nodes_[slot].children == 0) return slot;
     reconsider(slot);
   }
   for (const TenantId pool : contest.pools) {
@@ -235,7 +240,8 @@ Kind Eviction::classify(Slot parent, const Arrival& arrival) {
     model_.miss(*wait);
     ++returned_;
     stored_again_ += arrival.pulled || wait->kind == kSpare ? 0 : 1;
-    return after_reuse(wait->kind);
+    // Two nodes that both keep reading an object must not hand it back and forth.
+    return wait->kind == kSpare && wait->age < kHotEpochs ? kReusedOften : after_reuse(wait->kind);
   }
   if (arrival.pulled) return kPulled;
   const Kind before = nodes_[parent].kind;
@@ -308,27 +314,52 @@ void Eviction::choose(Contest& contest, bool by_worth) {
 
 // ---- The front ----
 
-Slot Eviction::next_to_condemn() {
+Slot Eviction::next_to_condemn(Priority highest) {
   for (const Priority priority : {Priority::kLow, Priority::kNormal, Priority::kHigh}) {
     Contest& contest = by_priority_[static_cast<size_t>(priority)];
     const Slot slot = contest.pools.empty() ? kNoSlot : victim_of(contest, 0);
     if (slot != kNoSlot && nodes_[slot].children == 0) return slot;
+    if (priority == highest) break;
   }
   return kNoSlot;
 }
 
-void Eviction::condemn(Slot slot) {
+Slot Eviction::condemn(Slot slot) {
   unlink(slot);
   link(slot, Place::kCondemned, kYoung);
   reconsider(leave_parent(slot));
+  const Slot parent = parent_of(slot);
+  Node& node = nodes_[parent];
+  if (node.place != Place::kQueue || node.pins != 0 || node.children != 0) return kNoSlot;
+  const End end = node.kind == nodes_[slot].kind ? nodes_[slot].end : node.end;
+  if (queue_of(node)[end] != parent) return kNoSlot;
+  node.end = end;
+  return parent;
+}
+
+void Eviction::pardon(std::span<const Slot> slots) {
+  for (const Slot slot : slots) {
+    if (nodes_[slot].place == Place::kCondemned) shelter(slot);
+  }
 }
 
 void Eviction::make_spare(Slot slot) {
   model_.abandon(wait_of(slot), 1);
-  const bool was_in_front = is_in_front(slot);
+  const Slot parent = is_in_front(slot) ? kNoSlot : leave_parent(slot);
   unlink(slot);
-  stamp(slot, kSpare, was_in_front ? Place::kSpares : Place::kParents);
-  if (!was_in_front) reconsider(slot);
+  stamp(slot, kSpare, Place::kSpares);
+  reconsider(parent);
+}
+
+// An object that is held is in use here, and its user may be telling the peer the same at this moment. One with several
+// children is a prefix that many share.
+void Eviction::copied(Slot last, size_t count) {
+  const uint16_t space = objects_[last].space;
+  for (Slot slot = last; slot != kNoSlot && objects_[slot].space == space && count-- != 0; slot = parent_of(slot)) {
+    const Node& node = nodes_[slot];
+    if (node.kind == kSpare || node.pins != 0 || node.children > 1 || is_hot(wait_of(slot))) return;
+    make_spare(slot);
+  }
 }
 
 void Eviction::take_over(Slot slot, uint64_t idle_us) {
@@ -350,7 +381,7 @@ void Eviction::shelter(Slot slot) {
 }
 
 Slot Eviction::first_of_front(const Contest& contest) {
-  for (Queue Pool::* const queue : {&Pool::spares, &Pool::condemned}) {
+  for (Queue Pool::*const queue : {&Pool::spares, &Pool::condemned}) {
     for (const TenantId pool : contest.pools) {
       while (const Slot slot = (pools_[pool].*queue)[kOld]) {
         if (nodes_[slot].pins == 0) return slot;
@@ -365,7 +396,6 @@ Slot Eviction::first_of_front(const Contest& contest) {
 void Eviction::recall(Slot slot) {
   while (slot != kNoSlot && is_in_front(slot)) {
     unlink(slot);
-    nodes_[slot].end = kOld;
     link(slot, Place::kParents, kYoung);
     slot = parent_of(slot);
     if (slot != kNoSlot) ++nodes_[slot].children;

@@ -21,8 +21,8 @@ struct Arrival {
   uint64_t identity = 0;    // A hash of its namespace and key, the same each time that they are stored.
   uint32_t batch_size = 1;  // New objects that its request brought.
   bool ends_batch = true;
-  bool pulled = false;  // From a peer: it was stored before, and has now been asked for again.
-  uint32_t ttl_s = 0;   // The time to live that it had there.
+  bool pulled = false;              // From a peer: it was stored before, and has now been asked for again.
+  uint32_t ttl_s = 0;               // The time to live that it had there.
   std::optional<uint64_t> idle_us;  // Set if a peer has spilled it: for how long it had gone unused.
 };
 
@@ -36,17 +36,17 @@ struct Arrival {
 //
 // Each tenant has a pool of such queues, and all other objects share that of kNoTenant. One model serves them all.
 //
-// On a node with peers, two more queues make up the front, which goes before all others: first the spare copies, and
-// then the objects that condemn() has chosen ahead of time. An object in the front does not count as a child.
+// Two more queues make up the front, which goes before all others: first the spare copies, and then the condemned,
+// which are orphans or victims on their way to a peer. An object in the front does not count as a child.
 class Eviction {
  public:
-  // `objects` is the whole table. The policy writes only their `use`, and their parent in adopt().
+  // `objects` is the whole table. The policy writes only their `use`, and their parent in link_up().
   // The table or the arena sets the capacity.
   Eviction(std::span<ObjectRecord> objects, EvictionPolicy policy, uint64_t arena_bytes = UINT64_MAX);
 
   // Call this once for each lock and each commit.
   void tick();
-  // Only idle_us() depends on this time.
+  // Only since() depends on this time.
   void elapse(uint64_t microseconds) { now_ = std::max(now_, clock_ += microseconds); }
 
   // Enters the pool at this priority, or with none withdraws it.
@@ -62,10 +62,11 @@ class Eviction {
   // The same for the objects that a restart finds, in any order.
   void restore(std::span<const Slot> slots);
   // A lock has hit these objects, in the order of their chain. Entries of kNoSlot are skipped.
-  // With `is_taken`, the lock was that of a peer which now has a copy, so those that are not hot here become spare.
-  void use(std::span<const Slot> slots, bool is_taken = false);
-  // Gives a live object this parent, if the object has none and the parent is live.
+  void use(std::span<const Slot> slots, bool by_peer = false);
+  // Gives a live object that has no parent this one. link_up() is for a parent that is known to be no descendant.
   void adopt(Slot child, Slot parent);
+  void link_up(Slot child, Slot parent);
+  [[nodiscard]] Slot parent_of(Slot slot) const;
   // Call while the object is still live. `identity` is as in Arrival if it was evicted, and 0 if it was removed.
   void remove(Slot slot, uint64_t identity);
 
@@ -86,17 +87,26 @@ class Eviction {
   // Objects that were stored again after their eviction, not counting copies from peers.
   [[nodiscard]] uint64_t stored_again() const { return stored_again_; }
 
-  // The victim that would come after the front, or kNoSlot.
-  Slot next_to_condemn();
-  void condemn(Slot slot);
+  // The victim that would come after the front, from no higher priority than this, or kNoSlot.
+  Slot next_to_condemn(Priority highest = Priority::kHigh);
+  // For an object that can go. Returns its parent if that can go now and is at the end of its queue,
+  // and kNoSlot otherwise.
+  Slot condemn(Slot slot);
   [[nodiscard]] bool is_condemned(Slot slot) const { return nodes_[slot].place == Place::kCondemned; }
+  [[nodiscard]] bool is_spare(Slot slot) const { return nodes_[slot].place == Place::kSpares; }
+  // Undoes condemn() for those that are still condemned. The last of them is then the first to go.
+  void pardon(std::span<const Slot> slots);
   // A peer has taken the object over.
   void make_spare(Slot slot);
+  // A peer has copies of so many objects of the chain that ends in `last`. Those that are not hot here become spare.
+  void copied(Slot last, size_t count);
   // A peer counts on this copy. It always changes the object's `last_use`.
   void take_over(Slot slot, uint64_t idle_us);
-  // Takes a pinned object and its ancestors out of the front, since it is to get a child.
+  // Takes an object and its ancestors out of the front, since it is to get a child.
   void shelter(Slot slot);
-  [[nodiscard]] uint64_t idle_us(Slot slot) const { return now_ - std::min(now_, objects_[slot].use.last_use); }
+  // The clock of `last_use`.
+  [[nodiscard]] uint64_t now() const { return now_; }
+  [[nodiscard]] uint64_t since(uint64_t time) const { return now_ - std::min(now_, time); }
   [[nodiscard]] uint64_t bytes_spare() const { return bytes_spare_; }
   [[nodiscard]] uint64_t bytes_condemned() const { return bytes_condemned_; }
 
@@ -140,7 +150,6 @@ class Eviction {
     Contest own;
   };
 
-  [[nodiscard]] Slot parent_of(Slot slot) const;
   [[nodiscard]] Wait wait_of(Slot slot) const { return {nodes_[slot].kind, epoch_ - nodes_[slot].epoch}; }
   [[nodiscard]] Kind after_reuse(Kind kind) const;
   Kind classify(Slot parent, const Arrival& arrival);
@@ -187,7 +196,8 @@ class Eviction {
   static constexpr uint64_t kFirstTime = uint64_t{1} << 50U;
   uint64_t now_ = kFirstTime, clock_ = kFirstTime;
   uint32_t returned_ = 0;  // Objects of this request that had a ghost.
-  unsigned luck_ = 0;      // Of this request: at least n with a chance of 1 in 2^n.
+  uint32_t steps_left_ = 0;
+  unsigned luck_ = 0;  // Of this request: at least n with a chance of 1 in 2^n.
   std::minstd_rand random_;
 };
 

@@ -1,103 +1,110 @@
 #include "sidecar/store/front.h"
 
 #include <algorithm>
-#include <unordered_map>
+#include <cmath>
 
 namespace kvside {
 namespace {
 
-// The front is the largest recent demand, within these shares of the capacity.
-constexpr uint64_t kShareLeast = 64, kShareMost = 3;
-constexpr double kTurnoversRemembered = 16;
-// Filling goes further than it must by this share, so that victims come in runs.
-constexpr uint64_t kOvershootShare = 8;
-// A peer's room is known only for its next victim, so a run has at most this share of the capacity.
-constexpr uint64_t kRunShare = 16;
-// These bound the work of fill() and of deal().
-constexpr size_t kCondemnedAtOnce = 1024, kObjectsWaitingMax = 16384;
+// The front is the largest recent burst, within these shares of the capacity. What a node spills is held twice until
+// the burst comes, so a longer front costs more than it saves.
+constexpr uint64_t kFrontShareLeast = 64, kFrontShareMost = 8;
+// A node keeps that burst and a quarter more for itself, within these shares.
+constexpr uint64_t kKeptShareLeast = 32, kKeptShareMost = 2;
+// In turnovers of the cache.
+constexpr double kBurstMemory = 16, kVictimsMemory = 0.25;
+// A guest pushes out only what has been idle for so many times as long.
+constexpr uint64_t kMargin = 2;
+constexpr uint64_t kRunShare = 2;
+// These bound the work of one call.
+constexpr size_t kRunObjectsMax = 4096, kVictimsSeenMax = 1024;
 
 }  // namespace
 
-uint64_t Front::wanted() const { return std::clamp(demand_, capacity_ / kShareLeast, capacity_ / kShareMost); }
-
-uint64_t Front::bytes(uint64_t free_bytes) const {
-  return free_bytes + eviction_.bytes_spare() + eviction_.bytes_condemned();
+void Front::note_demand(uint64_t bytes, uint64_t burst_bytes) {
+  const double turnovers = static_cast<double>(bytes) / static_cast<double>(space_().capacity);
+  const auto move = [&](uint64_t from, uint64_t to, double memory) {
+    return static_cast<uint64_t>(
+        std::lerp(static_cast<double>(from), static_cast<double>(to), std::min(turnovers / memory, 1.0)));
+  };
+  burst_bytes_ = std::max(move(burst_bytes_, 0, kBurstMemory), burst_bytes);
+  if (const Slot next = is_short() ? eviction_.next_to_condemn() : kNoSlot)
+    victims_last_use_ = move(victims_last_use_, objects_[next].use.last_use, kVictimsMemory);
 }
 
-void Front::note_demand(uint64_t stored_bytes, uint64_t spilling_bytes) {
-  if (stored_bytes == 0) return;
-  has_demand_ = true;
-  const double faded = static_cast<double>(stored_bytes) / static_cast<double>(capacity_) / kTurnoversRemembered;
-  demand_ -= static_cast<uint64_t>(static_cast<double>(demand_) * std::min(faded, 1.0));
-  demand_ = std::max(demand_, stored_bytes + spilling_bytes);
+bool Front::is_short() const {
+  const auto [capacity, free] = space_();
+  return free + eviction_.bytes_spare() + eviction_.bytes_condemned() <
+         std::clamp(burst_bytes_, capacity / kFrontShareLeast, capacity / kFrontShareMost);
 }
 
-bool Front::fill(uint64_t free_bytes) {
-  if (!is_filling_ && bytes(free_bytes) >= wanted()) return false;
-  // The ranks of a model are condemned in turn, so several runs grow at once.
-  std::unordered_map<Slot, Waiting*> by_next;
-  size_t count = 0;
-  for (; count < kCondemnedAtOnce && bytes(free_bytes) < wanted() + wanted() / kOvershootShare; ++count) {
-    const Slot slot = eviction_.next_to_condemn();
-    if (slot == kNoSlot) break;
-    eviction_.condemn(slot);
-    if (!may_spill_(slot)) continue;
-    const ObjectRecord& object = objects_[slot];
-    const auto open = by_next.extract(slot);
-    Waiting& run = open && open.mapped()->bytes < capacity_ / kRunShare ? *open.mapped() : waiting_.emplace_back();
-    run.objects.emplace_back(slot, object.serial);
-    run.bytes += extent_bytes(object.size);
-    if (objects_[object.parent].serial == object.parent_serial) by_next[object.parent] = &run;
-    ++objects_waiting_;
-    has_news_ = true;
+uint64_t Front::unused_bytes() const {
+  const auto [capacity, free] = space_();
+  const uint64_t kept = std::clamp(burst_bytes_, capacity / kKeptShareLeast, capacity / kKeptShareMost) * 5 / 4;
+  return std::max(free + eviction_.bytes_spare(), kept) - kept;
+}
+
+// The learned policy also evicts young objects that it expects nothing of. One victim therefore says little of how cold
+// a node is, and the mean must agree.
+Room Front::room() {
+  const Slot next = eviction_.next_to_condemn();
+  return {unused_bytes(),
+          next != kNoSlot ? eviction_.since(std::max(objects_[next].use.last_use, victims_last_use_)) : 0};
+}
+
+std::optional<Front::Run> Front::next_run(std::span<Room> rooms) {
+  const Slot tip = rooms.empty() ? kNoSlot : eviction_.next_to_condemn();
+  if (tip == kNoSlot) return std::nullopt;
+  const auto roomiest = std::ranges::max_element(rooms, {}, &Room::unused_bytes);
+  const auto coldest = std::ranges::max_element(rooms, {}, &Room::idle_us);
+  const uint64_t idle_us = eviction_.since(std::min(objects_[tip].use.last_use, victims_last_use_));
+  const auto is_colder = [&](const Room& room) { return room.idle_us / kMargin > idle_us; };
+  if (roomiest->unused_bytes == 0 && !is_colder(*coldest)) return std::nullopt;
+
+  Run run = condemn_run(tip);
+  const bool fits = run.bytes <= roomiest->unused_bytes;
+  if (!fits && !is_colder(*coldest)) {
+    eviction_.pardon(run.slots);
+    return std::nullopt;
   }
-  for (; objects_waiting_ > kObjectsWaitingMax; waiting_.pop_front()) objects_waiting_ -= waiting_[0].objects.size();
-  return is_filling_ = count == kCondemnedAtOnce;
-}
-
-// Some of its objects may have been evicted or used since.
-Front::Run Front::rest_of(const Waiting& waiting) const {
-  Run run;
-  for (auto next = waiting.objects.rbegin(); next != waiting.objects.rend(); ++next) {
-    const auto [slot, serial] = *next;
-    if (!eviction_.is_condemned(slot) || objects_[slot].serial != serial) continue;
-    run.slots.push_back(slot);
-    run.bytes += extent_bytes(objects_[slot].size);
-  }
-  if (!run.slots.empty()) run.idle_us = eviction_.idle_us(run.slots.front());
+  // The other ranks of a model come next, and a lock should find them on one node.
+  const Room last = last_peer_ < rooms.size() ? rooms[last_peer_] : Room();
+  if (fits ? run.bytes > last.unused_bytes : !is_colder(last)) last_peer_ = (fits ? roomiest : coldest) - rooms.begin();
+  run.peer = last_peer_;
+  if (!run.slots.empty()) rooms[run.peer].unused_bytes -= std::min(rooms[run.peer].unused_bytes, run.bytes);
   return run;
 }
 
-// Unused room comes first. The last peer is preferred, so that a chain lies on few nodes.
-std::optional<size_t> Front::peer_for(const Run& run, std::span<const Room> rooms) const {
-  if (last_peer_ < rooms.size() && run.bytes <= rooms[last_peer_].unused_bytes) return last_peer_;
-  auto best = std::ranges::max_element(rooms, {}, &Room::unused_bytes);
-  if (best == rooms.end()) return std::nullopt;
-  if (run.bytes > best->unused_bytes) best = std::ranges::max_element(rooms, {}, &Room::idle_us);
-  return best->takes(run.bytes, run.idle_us) ? std::optional<size_t>(best - rooms.begin()) : std::nullopt;
+// A run goes on for as long as the parents are about as cold. Pieces of a chain on several nodes would go at different
+// times, and the first to go would make those after it worthless.
+Front::Run Front::condemn_run(Slot tip) {
+  const uint64_t bytes_max = space_().capacity / kRunShare, idle_us = eviction_.since(objects_[tip].use.last_use);
+  const bool spills = may_spill_(tip);
+  Run run;
+  for (Slot slot = tip; slot != kNoSlot && run.bytes < bytes_max && run.slots.size() < kRunObjectsMax;) {
+    if (eviction_.since(objects_[slot].use.last_use) < idle_us - idle_us / 8 || may_spill_(slot) != spills) break;
+    run.slots.push_back(slot);
+    run.bytes += extent_bytes(objects_[slot].size);
+    slot = eviction_.condemn(slot);
+    if (!spills) return {};
+  }
+  std::ranges::reverse(run.slots);
+  return run;
 }
 
-void Front::deal(std::span<Room> rooms, const Send& send) {
-  has_news_ = false;
-  std::erase_if(waiting_, [&](const Waiting& waiting) {
-    if (has_news_) return false;
-    if (const Run run = rest_of(waiting); !run.slots.empty()) {
-      const std::optional<size_t> peer = peer_for(run, rooms);
-      if (!peer) return false;
-      has_news_ = !send(*peer, run);
-      if (has_news_) return false;
-      rooms[last_peer_ = *peer].unused_bytes -= std::min(rooms[*peer].unused_bytes, run.bytes);
-    }
-    objects_waiting_ -= waiting.objects.size();
-    return true;
-  });
-  has_demand_ = has_news_;
-}
-
-Room Front::room(uint64_t free_bytes) {
-  const Slot next = eviction_.next_to_condemn();
-  const uint64_t excess = bytes(free_bytes) - std::min(bytes(free_bytes), wanted() + wanted() / kOvershootShare);
-  return {std::min(excess, free_bytes + eviction_.bytes_spare()), next != kNoSlot ? eviction_.idle_us(next) : 0};
+bool Front::takes(uint64_t bytes, uint64_t idle_us, Priority priority) {
+  std::vector<Slot> seen;
+  bool is_better = true;
+  for (uint64_t room = unused_bytes(); room < bytes && seen.size() < kVictimsSeenMax;) {
+    const Slot slot = eviction_.next_to_condemn(priority);
+    is_better = slot != kNoSlot && eviction_.since(objects_[slot].use.last_use) / kMargin >= idle_us;
+    if (!is_better) break;
+    eviction_.condemn(seen.emplace_back(slot));
+    room += extent_bytes(objects_[slot].size);
+  }
+  std::ranges::reverse(seen);
+  eviction_.pardon(seen);
+  return is_better;
 }
 
 }  // namespace kvside

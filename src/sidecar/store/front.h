@@ -1,8 +1,10 @@
-// Keeps a node's next victims chosen ahead of time, so that they can reach a peer before a put needs their room. The
-// sidecar and the simulation of a cluster both use this class, and docs/eviction.md gives the reasons for its rules.
+// Decides what a node spills to which peer, and what it takes in. The sidecar and the simulation of a cluster both use
+// this class, and docs/eviction.md gives the reasons for its rules.
+//
+// No request waits for a spill, so victims must leave before their room is needed. The front is that room: what is
+// free, spare or condemned.
 #pragma once
 
-#include <deque>
 #include <functional>
 
 #include "sidecar/store/eviction.h"
@@ -11,61 +13,49 @@ namespace kvside {
 
 // What a node could take from a peer.
 struct Room {
-  // Whether objects that have been idle for so long are worth more than what they would push out.
-  [[nodiscard]] bool takes(uint64_t bytes, uint64_t their_idle_us) const {
-    return bytes <= unused_bytes || their_idle_us < idle_us / 2;
-  }
-
-  uint64_t unused_bytes = 0;  // Free or spare, beyond what the node's own front needs.
-  uint64_t idle_us = 0;       // Of the object that the node would condemn next.
+  uint64_t unused_bytes = 0;  // Free or spare, beyond what the node's own clients need.
+  uint64_t idle_us = 0;       // For how long the node's victims have gone unused.
 };
 
 class Front {
  public:
+  struct Space {
+    uint64_t capacity, free;
+  };
   // Condemned objects of one chain, parents first.
   struct Run {
     std::vector<Slot> slots;
-    uint64_t bytes = 0, idle_us = 0;
+    uint64_t bytes = 0;
+    size_t peer = 0;
   };
-  // Returns false if nothing more can be sent now.
-  using Send = std::function<bool(size_t peer, const Run& run)>;
 
-  // Objects that `may_spill` refuses are condemned like any other, but are in no run.
-  Front(std::span<const ObjectRecord> objects, Eviction& eviction, uint64_t capacity,
+  // A victim that `may_spill` refuses is condemned like any other, but is in no run.
+  Front(std::span<const ObjectRecord> objects, Eviction& eviction, std::function<Space()> space,
         std::function<bool(Slot)> may_spill)
-      : objects_(objects), eviction_(eviction), capacity_(capacity), may_spill_(std::move(may_spill)) {}
+      : objects_(objects), eviction_(eviction), space_(std::move(space)), may_spill_(std::move(may_spill)) {}
 
-  // Call after each turn, with what the turn has stored for this node's clients and what is being spilled. The front
-  // must outlast both.
-  void note_demand(uint64_t stored_bytes, uint64_t spilling_bytes);
-  // Condemns a bounded number of objects if the front is short, and returns whether it is still short.
-  bool fill(uint64_t free_bytes);
-  // Some runs have not been offered yet. What peers spill here is no reason to offer any, or runs could go in circles.
-  [[nodiscard]] bool has_news() const { return has_news_ && has_demand_; }
-  // Sends each run to the peer that has the best room for it. A run that no peer takes waits for the next call.
-  void deal(std::span<Room> rooms, const Send& send);
+  // This node's own clients have stored or pulled so much, as part of a burst of that size.
+  void note_demand(uint64_t bytes, uint64_t burst_bytes);
+  // Whether the next burst could evict more than the front.
+  [[nodiscard]] bool is_short() const;
+  // Condemns the next run of victims if some peer has room for it, and takes its bytes off that room.
+  std::optional<Run> next_run(std::span<Room> rooms);
 
-  Room room(uint64_t free_bytes);
+  Room room();
+  // Whether so many bytes, idle for so long, are worth more than all that they would push out.
+  bool takes(uint64_t bytes, uint64_t idle_us, Priority priority);
 
  private:
-  struct Waiting {
-    std::vector<std::pair<Slot, uint32_t>> objects;  // With their serials, children first.
-    uint64_t bytes = 0;
-  };
-
-  [[nodiscard]] uint64_t wanted() const;
-  [[nodiscard]] uint64_t bytes(uint64_t free_bytes) const;
-  [[nodiscard]] Run rest_of(const Waiting& waiting) const;
-  [[nodiscard]] std::optional<size_t> peer_for(const Run& run, std::span<const Room> rooms) const;
+  [[nodiscard]] uint64_t unused_bytes() const;
+  Run condemn_run(Slot tip);
 
   std::span<const ObjectRecord> objects_;
   Eviction& eviction_;
-  uint64_t capacity_;
+  std::function<Space()> space_;
   std::function<bool(Slot)> may_spill_;
-  uint64_t demand_ = 0;
-  std::deque<Waiting> waiting_;
-  size_t objects_waiting_ = 0, last_peer_ = 0;
-  bool is_filling_ = false, has_news_ = false, has_demand_ = false;
+  uint64_t burst_bytes_ = 0;                     // The largest of late.
+  uint64_t victims_last_use_ = eviction_.now();  // A moving mean.
+  size_t last_peer_ = 0;
 };
 
 }  // namespace kvside

@@ -7,6 +7,8 @@ namespace {
 
 // One turn of a sweep takes some tens of microseconds.
 constexpr unsigned kSweepSteps = 2048, kSweepStepsPerRemoval = 16;
+// The chain of a reserved orphan. Every real chain has an odd number.
+constexpr uint32_t kOrphanChain = 2;
 
 }  // namespace
 
@@ -86,9 +88,10 @@ void Objects::free_orphans() {
   }
 }
 
-Slot Objects::reserve(NamespaceId space, std::string_view key, uint64_t size, Slot parent) {
+Slot Objects::reserve(NamespaceId space, std::string_view key, uint64_t size, Slot parent, bool is_orphan) {
   if (size > records_.capacity() || extent_bytes(size) > capacity() - totals_.bytes_held) return kNoSlot;
-  const uint32_t spared_chain = parent != kNoSlot ? table_[parent].chain : 0;
+  const uint32_t spared_chain = parent != kNoSlot ? table_[parent].chain : is_orphan ? kOrphanChain : 0;
+  eviction_.shelter(parent);
   Victims for_bytes{spared_chain}, for_slot{spared_chain};
   if (const TenantId tenant = namespaces_.usage(namespace_slot(space)).tenant;
       namespaces_.tenants[tenant].quota_bytes() != 0 && !fit_quota(tenant, extent_bytes(size), for_bytes, for_slot)) {
@@ -129,7 +132,8 @@ Slot Objects::commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival)
   object.checksum = checksum;
   // A time that is too long for the field is cut, which is safe.
   object.use.traits = std::min<uint64_t>(arrival.ttl_s, UINT64_MAX >> UseHistory::kTtlShift) << UseHistory::kTtlShift;
-  object.parent = parent != kNoSlot && table_[parent].state == State::kLive ? parent : kNoSlot;
+  const bool is_orphan = object.chain == kOrphanChain;
+  object.parent = parent != kNoSlot && !is_orphan && table_[parent].state == State::kLive ? parent : kNoSlot;
   object.parent_serial = table_[object.parent].serial;
   object.chain = object.parent != kNoSlot ? table_[parent].chain : static_cast<uint32_t>(arrival.identity) | 1U;
   fault("commit.filled");
@@ -138,6 +142,10 @@ Slot Objects::commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival)
   index_.insert(slot, arrival.identity);
   eviction_.assign(slot, pool_for(slot));
   eviction_.add(slot, arrival);
+  if (is_orphan) {
+    eviction_.condemn(slot);
+    lost_[arrival.identity % kLostKeysMax] = arrival.identity;
+  }
   renew(slot);
   for (Observer& observer : observers) observer.stored(slot, arrival);
   if (!arrival.pulled) {
@@ -207,7 +215,9 @@ void Objects::unlist(Slot slot, Departure why) {
   if (is_kept(slot)) count_kept(slot, -1);
   if (eviction_.pool_of(slot) != kNoTenant) expiry_list_.erase(slot);
   if (object.use.ttl_seconds() != 0) own_expiries_.erase(slot);
-  eviction_.remove(slot, why == Departure::kEvicted ? identity(space_of(object), object.key()) : 0);
+  const uint64_t evicted = why == Departure::kEvicted ? identity(space_of(object), object.key()) : 0;
+  if (evicted != 0 && !eviction_.is_spare(slot)) lost_[evicted % kLostKeysMax] = evicted;
+  eviction_.remove(slot, evicted);
   if (why == Departure::kEvicted && disk != nullptr && disk->has(space_of(object), object.key()))
     why = Departure::kToDisk;
   if (is_flushed(object)) {

@@ -37,6 +37,10 @@ class Objects {
 
   const ObjectRecord& operator[](Slot slot) const { return table_[slot]; }
   [[nodiscard]] Slot slot_count() const { return table_.count(); }
+  [[nodiscard]] std::span<const ObjectRecord> all() const { return table_.all(); }
+  [[nodiscard]] uint64_t max_records() const { return records_.max_objects(); }
+  // For the front, which changes only the order of eviction.
+  [[nodiscard]] Eviction& eviction() { return eviction_; }
   [[nodiscard]] const Totals& totals() const { return totals_; }
   // What is used, reserved, retiring or free.
   [[nodiscard]] uint64_t capacity() const { return records_.capacity() + totals_.bytes_past_capacity; }
@@ -45,7 +49,8 @@ class Objects {
   [[nodiscard]] bool is_held(Slot slot) const { return eviction_.pins(slot) != 0; }
 
   // Evicts to make room, but not from the chain of `parent`. Returns a record with one pin, or kNoSlot.
-  Slot reserve(NamespaceId space, std::string_view key, uint64_t size, Slot parent);
+  // An orphan, and what is reserved as its descendant, is committed with no parent and goes first.
+  Slot reserve(NamespaceId space, std::string_view key, uint64_t size, Slot parent, bool is_orphan = false);
   // Returns the object that has the key from now on: `slot`, or one that came first.
   Slot commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival);
   // Ends the writing of an object that no key is to find. It goes with its last pin.
@@ -66,9 +71,9 @@ class Objects {
   }
 
   // One request has been served, which hit these objects.
-  void use(std::span<const Slot> slots) {
+  void use(std::span<const Slot> slots, bool by_peer = false) {
     eviction_.tick();
-    eviction_.use(slots);
+    eviction_.use(slots, by_peer);
     if (namespaces_.tenants.by_name().empty() && own_expiries_.empty()) return;
     for (const Slot slot : slots) {
       if (slot != kNoSlot) renew(slot);
@@ -80,6 +85,13 @@ class Objects {
   // Does a bounded amount of that work, and returns whether more is left.
   bool sweep();
 
+  // These three are in objects_chains.cpp. The first notes whether the last key of a batch has found no room.
+  void note_end(NamespaceId space, std::string_view key, bool is_lost);
+  // Whether the key was lately refused, evicted or stored as an orphan, and no lock would find a chain through it.
+  [[nodiscard]] bool is_lost(NamespaceId space, std::string_view key) const;
+  // Evicts the nearest ancestor that the disk has, and returns whether there was one.
+  bool shed_ancestor(Slot child);
+
   // These two are in objects_shrink.cpp. The first is for a start: it evicts what the capacity has no room for, moves
   // the rest below the capacity, and returns the length that the arena still needs for held objects.
   uint64_t compact();
@@ -87,6 +99,7 @@ class Objects {
 
   // These are in objects_quota_ttl.cpp. A value of 0 takes the term away.
   void set_term(std::string_view name, Term which, uint64_t value);
+  [[nodiscard]] bool exceeds_quota(const Tenant& tenant, uint64_t more_bytes, uint64_t more_records) const;
   // Gives live objects the operator's pin, and appends those that had none. Throws KVS_LIMIT with nothing changed.
   void keep(std::span<const Slot> named, std::vector<Slot>& newly_kept);
   // Returns whether it had such a pin.
@@ -101,6 +114,8 @@ class Objects {
   const LowerTier* disk = nullptr;
 
  private:
+  static constexpr size_t kLostKeysMax = 16384;
+
   // What may be evicted for a put.
   struct Victims {
     uint32_t spared_chain = 0;
@@ -141,7 +156,6 @@ class Objects {
   void renew(Slot slot);
   void restore_terms(std::span<const Slot> live);
   [[nodiscard]] uint64_t records_allowed(const Tenant& tenant) const;
-  [[nodiscard]] bool exceeds_quota(const Tenant& tenant, uint64_t more_bytes, uint64_t more_records) const;
   // Evicts the tenant's own until `bytes` more fit its quota, and says whether the neighbours' must be spared.
   bool fit_quota(TenantId id, uint64_t bytes, Victims& for_bytes, Victims& for_slot);
   void count_kept(Slot slot, int64_t change);
@@ -161,7 +175,8 @@ class Objects {
   Totals totals_;
   std::vector<Slot> orphans_;  // Found at start-up in a state that needs a pin.
   std::vector<Slot> past_capacity_;
-  uint64_t unswept_ = 0;  // Live objects of flushed namespaces.
+  std::vector<uint64_t> lost_ = std::vector<uint64_t>(kLostKeysMax);  // Identities. A later one overwrites an earlier.
+  uint64_t unswept_ = 0;                                              // Live objects of flushed namespaces.
   Slot sweep_cursor_ = 0;
   Slot moving_cursor_ = kNoSlot;
 };

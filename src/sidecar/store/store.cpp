@@ -113,7 +113,7 @@ bool Store::lock_slice(const Query& query, PinnedEntries& entries) {
   if (entries.size() != 0) check_live(query.spaces);
   const std::vector<Slot> found = find(query.part(entries.size() / ranks, keys_per_slice(ranks)));
   entries.append(found, total);
-  if (!query.peek) objects.use(found);
+  if (!query.peek) objects.use(found, query.by_peer);
   if (!query.each && !found.empty() && found.back() == kNoSlot) entries.fill_with_misses(total);
   return entries.size() < total;
 }
@@ -149,8 +149,9 @@ bool Store::reserve_slice(const Batch& batch, PinnedEntries& entries, size_t& ke
   const Query query{.spaces = {&batch.space, 1}, .keys = batch.keys, .each = true};
   const size_t keys = batch.keys.size();
   if (batch.sizes.size() != keys) throw Error(KVS_INVALID, "there are {} sizes for {} keys", batch.sizes.size(), keys);
+  const bool is_orphan = !batch.unchained && !batch.parent.empty() && objects.is_lost(batch.space, batch.parent);
   if (entries.size() == 0) {
-    entries.append(std::array{batch.parent.empty() ? kNoSlot : find(batch.space, batch.parent)}, keys + 1);
+    entries.append(std::array{batch.parent.empty() || is_orphan ? kNoSlot : find(batch.space, batch.parent)}, keys + 1);
   } else {
     check_live(query.spaces);
   }
@@ -161,12 +162,31 @@ bool Store::reserve_slice(const Batch& batch, PinnedEntries& entries, size_t& ke
   for (const size_t end = std::min(keys, keys_done + kChangesPerSlice);
        keys_done < end && objects.totals().bytes_moved < moved_max; ++keys_done) {
     if (entries[keys_done + 1] != kNoSlot) continue;
-    const Slot slot = objects.reserve(batch.space, as_view(batch.keys[keys_done]), batch.sizes[keys_done],
-                                      batch.unchained ? kNoSlot : entries[keys_done]);
-    if (slot == kNoSlot) return false;
+    const Slot slot = reserve_key(batch, entries, keys_done, is_orphan);
+    if (slot == kNoSlot) {
+      objects.note_end(batch.space, as_view(batch.keys.back()), true);
+      return false;
+    }
     entries.adopt(keys_done + 1, slot);
   }
+  if (keys_done == keys && keys != 0) objects.note_end(batch.space, as_view(batch.keys.back()), false);
   return keys_done < keys;
+}
+
+Slot Store::reserve_key(const Batch& batch, const PinnedEntries& entries, size_t key, bool is_orphan) {
+  const auto reserve = [&](Slot parent) {
+    return objects.reserve(batch.space, as_view(batch.keys[key]), batch.sizes[key], parent, is_orphan);
+  };
+  if (batch.unchained) return reserve(kNoSlot);
+  Slot slot = reserve(entries[key]);
+  // The rest of a long chain reaches the disk only through the arena. A batch that has no hope sheds little.
+  for (uint64_t shed = 0; slot == kNoSlot && shed <= batch.sizes[key] && batch.sizes[key] <= objects.capacity();) {
+    const uint64_t before = objects.totals().bytes_evicted;
+    if (!objects.shed_ancestor(entries[0])) break;
+    shed += objects.totals().bytes_evicted - before;
+    slot = reserve(entries[key]);
+  }
+  return slot;
 }
 
 // The hold comes last, so that a repeat after a crash finds all of it or none.

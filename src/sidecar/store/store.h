@@ -11,10 +11,11 @@ struct Query {
   Keys keys;
   bool each = false;
   bool peek = false;
+  bool by_peer = false;
 
   // Up to `count` keys from `first` on.
   [[nodiscard]] Query part(size_t first, size_t count) const {
-    return {spaces, keys.subspan(first, std::min(count, keys.size() - first)), each, peek};
+    return {spaces, keys.subspan(first, std::min(count, keys.size() - first)), each, peek, by_peer};
   }
 };
 
@@ -98,6 +99,7 @@ class Store {
   Holds holds;
 
  private:
+  Slot reserve_key(const Batch& batch, const PinnedEntries& entries, size_t key, bool is_orphan);
   void check_live(std::span<const NamespaceId> spaces) const;
 
   Index& index_;

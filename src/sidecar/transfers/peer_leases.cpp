@@ -100,7 +100,7 @@ HoldId PeerLeases::renew(const Request& request, Time now) {
 
 void PeerLeases::lock(const Request& request, const Caller& caller, Time now) {
   const std::vector<NamespaceId> spaces = store_.find_spaces(request);
-  Query query{spaces, request.keys, request.each, request.peek};
+  Query query{spaces, request.keys, request.each, request.peek, true};
   const std::vector<Slot> found = store_.find(query);
   kvs_status of_disk = KVS_OK;
   const bool reads_disk = request.each && !jobs_.is_full() && std::ranges::count(spaces, kNoNamespace) == 0 &&

@@ -27,13 +27,13 @@ PushHandler::PushHandler(PeerContext& shared, Links& links, PeerLeases& peer_lea
                [this](const Request& request, const Caller& caller) { progress(request, caller, Clock::now()); });
 }
 
-void PushHandler::push(const Request& request, const Caller& caller, Time now) {
+void PushHandler::push(const Request& request, const Caller& caller, Time now, std::optional<uint64_t> idle_us) {
   if (request.target != request.id) throw Error(KVS_INVALID, "a push has its own id as its target");
-  request.destination.empty() ? (void)pull_objects(caller, 0, now) : take_part(caller, now);
+  request.destination.empty() ? (void)pull_objects(caller, 0, now, idle_us) : take_part(caller, now);
   progress(request, caller, now);
 }
 
-Hold& PushHandler::pull_objects(const Caller& caller, uint64_t ticket, Time now) {
+Hold& PushHandler::pull_objects(const Caller& caller, uint64_t ticket, Time now, std::optional<uint64_t> idle_us) {
   const Request& request = caller.request();
   jobs_.check_room();
   const std::vector<NamespaceId> spaces = store_.open_spaces(request);
@@ -42,7 +42,8 @@ Hold& PushHandler::pull_objects(const Caller& caller, uint64_t ticket, Time now)
                       .links = {link_back(caller, now)},
                       .ticket = ticket,
                       .limits = &shared_.peer_limits,
-                      .keys_sought = keys_per_slice(spaces.size())};
+                      .keys_sought = keys_per_slice(spaces.size()),
+                      .idle_us = idle_us};
   Hold& lease = peer_leases_.grant(request, query, now);
   lease.started_us = unix_us();
   if (count_hits(lease.entries, spaces.size()) != request.keys.size())

@@ -13,13 +13,13 @@ class PushHandler {
   PushHandler(PeerContext& shared, Links& links, PeerLeases& peer_leases, const Role& role, RequestServer& server);
 
   // Grants the caller a lease on the objects that its request names, and pulls those that are not here from the caller.
-  // `ticket` is as in FetchSources.
-  Hold& pull_objects(const Caller& caller, uint64_t ticket, Time now);
+  // `ticket` and `idle_us` are as in FetchSources.
+  Hold& pull_objects(const Caller& caller, uint64_t ticket, Time now, std::optional<uint64_t> idle_us = {});
+  void push(const Request& request, const Caller& caller, Time now, std::optional<uint64_t> idle_us = {});
 
   Receive::Open receives;
 
  private:
-  void push(const Request& request, const Caller& caller, Time now);
   void progress(const Request& request, const Caller& caller, Time now);
   LinkRef link_back(const Caller& caller, Time now);
   void take_part(const Caller& caller, Time now);

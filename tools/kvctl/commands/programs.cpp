@@ -73,6 +73,7 @@ int run_bench(const Arguments& arguments) { become_bench(arguments.style, argume
 int run_curve(const Arguments& arguments) {
   const std::string& trace = arguments.operands[0];
   std::vector<std::string> words{"curve", trace.size() > 1 && trace.starts_with('-') ? "./" + trace : trace};
+  words.insert(words.end(), {"--nodes", std::to_string(arguments.simulated_nodes), "--route", arguments.route});
   if (!arguments.plot.empty()) words.insert(words.end(), {"--plot", arguments.plot});
   become_bench(arguments.style, words);
 }

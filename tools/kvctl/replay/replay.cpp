@@ -39,6 +39,7 @@ class Replay {
     return {{"requests", requests_},
             {"blocks", blocks_},
             {"hit_blocks", hit_blocks_},
+            {"recomputed_blocks", blocks_ - hit_blocks_},
             {"local_hit_blocks", hit_blocks_ - peer_hit_blocks_ - disk_hit_blocks_},
             {"disk_hit_blocks", disk_hit_blocks_},
             {"peer_hit_blocks", peer_hit_blocks_},
@@ -124,7 +125,8 @@ std::vector<Connection> connect_nodes(const Arguments& arguments) {
 int run_replay(const Arguments& arguments) {
   if (arguments.curve) return run_curve(arguments);
   if (arguments.block_bytes == 0) throw kvside::Error(KVS_INVALID, "replay needs --block-size SIZE, such as 4KiB");
-  const Trace trace = read_trace(arguments.operands[0]);
+  std::vector<size_t> sessions;
+  const Trace trace = read_trace(arguments.operands[0], arguments.route == "session" ? &sessions : nullptr);
   const std::vector<Connection> nodes = connect_nodes(arguments);
 
   Replay replay(arguments.block_bytes);
@@ -132,7 +134,7 @@ int run_replay(const Arguments& arguments) {
   {
     Progress progress("replay", trace.size());
     for (size_t i = 0; i < trace.size(); ++i) {
-      replay.serve(nodes[i % nodes.size()], trace[i]);
+      replay.serve(nodes[(sessions.empty() ? i : sessions[i]) % nodes.size()], trace[i]);
       progress.advance(1);
     }
   }

@@ -10,10 +10,11 @@ namespace kvctl {
 
 // Skips blank lines, byte-order marks and other fields. Throws kvside::Error (KVS_INVALID) with the number of the
 // first broken line.
-Trace parse_trace(std::istream& input);
+// With `sessions`, each request needs a "session", and gets the number of that in order of first appearance.
+Trace parse_trace(std::istream& input, std::vector<size_t>* sessions = nullptr);
 
-// The same for a file, or for standard input if path is "-". Errors name the file too.
-Trace read_trace(const std::string& path);
+// The same for a file, or for standard input if path is "-", with or without gzip. Errors name the file too.
+Trace read_trace(const std::string& path, std::vector<size_t>* sessions = nullptr);
 
 void write_trace(const Trace& trace, std::ostream& output);
 
