@@ -57,7 +57,8 @@ typedef enum kvs_status {
   KVS_NO_SESSION = 15,      /* The sidecar cannot see this session's lock. */
   KVS_CANCELLED = 16,       /* The task was stopped on request. */
   KVS_DENIED = 17,          /* A node's role, its draining, or a queue's grants do not allow it. */
-  KVS_FULL = 18             /* The queue is at its depth. */
+  KVS_FULL = 18,            /* The queue is at its depth. */
+  KVS_DECLINED = 19         /* A key of a KVS_BATCH_OPTIONAL was not worth its room. No call returns this. */
 } kvs_status;
 
 /* The library's version, such as "0.2.0". */
@@ -126,6 +127,10 @@ KVS_API uint32_t kvs_checksum(const void* data, size_t size);
 
 /* The keys are unrelated. Otherwise each is the parent of the next, and eviction takes children first. */
 #define KVS_BATCH_UNCHAINED 1U
+/* The caller can do without these objects, so a full sidecar may decline those that promise fewer hits than what they
+ * would evict. Once a key is KVS_DECLINED, so are the new keys after it, and the call still succeeds. Leave the flag
+ * out for objects that you will read, pin, send or hand off. */
+#define KVS_BATCH_OPTIONAL 2U
 
 typedef struct kvs_batch {
   uint32_t struct_size;
@@ -138,13 +143,13 @@ typedef struct kvs_batch {
 
 typedef struct kvs_slot {
   void* data;        /* Where to write, aligned to 64 bytes. NULL unless status is KVS_OK. */
-  kvs_status status; /* KVS_OK, KVS_EXISTS or KVS_NO_ROOM. */
+  kvs_status status; /* KVS_OK, KVS_EXISTS, KVS_NO_ROOM or KVS_DECLINED. */
 } kvs_slot;
 
 /* Reserves sizes[i] bytes for each key that is not stored yet, and fills slots[i]. It evicts, but never waits for
  * room: once a key finds none, so do the new keys after it. If that leaves nothing to write, the call itself
  * returns KVS_NO_ROOM. After KVS_OK, write inside the slots and end with kvs_commit() or kvs_abort(), even if every
- * key exists. */
+ * key exists or is declined. */
 KVS_API kvs_status kvs_reserve(kvs_client* client, const kvs_batch* batch, const size_t* sizes, kvs_slot* slots,
                                kvs_id* reservation);
 /* Checksums the slots and makes them objects. statuses is NULL or has one entry a key: as in the slot, or

@@ -88,8 +88,8 @@ KVS_API kvs_status kvs_load(kvs_device* device, kvs_id lease, const kvs_placemen
                             void* stream, kvs_copy** out);
 
 /* Starts to reserve the batch, and to copy blocks[i] of the group for each key i that is not stored yet (the others
- * are KVS_EXISTS). Nothing is stored until kvs_copy_commit(). The batch's namespace must outlive the copy.
- * A batch with a parent is reserved only after the save before it has ended, if that one is committed. */
+ * are KVS_EXISTS, or KVS_DECLINED). Nothing is stored until kvs_copy_commit(). The batch's namespace must outlive the
+ * copy. A batch with a parent is reserved only after the save before it has ended, if that one is committed. */
 KVS_API kvs_status kvs_save(kvs_device* device, const kvs_batch* batch, uint32_t group, const uint32_t* blocks,
                             void* stream, kvs_copy** out);
 

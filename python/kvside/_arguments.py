@@ -49,3 +49,8 @@ def milliseconds(seconds: float | None) -> int:
     if not seconds > 0:
         raise InvalidError(f"a timeout must be a positive number of seconds, not {seconds}")
     return math.ceil(min(seconds * 1000, 2**32 - 1))
+
+
+def batch_flags(chained: bool, optional: bool) -> int:
+    """KVS_BATCH_UNCHAINED and KVS_BATCH_OPTIONAL."""
+    return (0 if chained else 1) | (2 if optional else 0)

@@ -152,8 +152,9 @@ class Shelf:
         return self.identity.namespace
 
     def put(
-        self, items: Sequence[str], buffers: Sequence[Data], parent: str | None = None, chained: bool = True
+        self, items: Sequence[str], buffers: Sequence[Data], parent: str | None = None, chained: bool = True, optional: bool = False,
     ) -> list[bool]:
+        """An item that is declined counts as stored, as one would that was evicted at once."""
         statuses: list[Status] = []
         with self.store._forgiving():
             client, space, _ = self._open()
@@ -161,12 +162,12 @@ class Shelf:
             for keys in batches(self._keys(items), 1):
                 values = buffers[len(statuses) : len(statuses) + len(keys)]
                 try:
-                    statuses += client.put(space, keys, values, parent=before, chained=chained)
+                    statuses += client.put(space, keys, values, parent=before, chained=chained, optional=optional)
                 except NoRoomError as error:
                     statuses += error.statuses
                     break
                 before = keys[-1] if chained else b""
-        return self._whole(items, [each in (Status.OK, Status.EXISTS) for each in statuses])
+        return self._whole(items, [each in (Status.OK, Status.EXISTS, Status.DECLINED) for each in statuses])
 
     def lock(self, items: Sequence[str], *, each: bool = False, peek: bool = False) -> "Found":
         """Waits for what peers have."""

@@ -12,7 +12,7 @@ from weakref import WeakMethod
 
 from . import _native
 from ._arguments import Namespace as Namespace
-from ._arguments import Spaces, handle_of, handles_of, milliseconds
+from ._arguments import Spaces, batch_flags, handle_of, handles_of, milliseconds
 from ._events import ALL, Events, slices
 from ._tensors import Data
 from .cluster import Cluster
@@ -107,20 +107,21 @@ class Client:
         return Namespace(self, name, layout)
 
     def put(
-        self, space: Namespace, keys: Iterable[Key], values: Iterable[Data], *, parent: Key = b"", chained: bool = True
+        self, space: Namespace, keys: Iterable[Key], values: Iterable[Data], *, parent: Key = b"", chained: bool = True, optional: bool = False,
     ) -> list[Status]:
         """Copies the values in, and gives OK or EXISTS for each. If one finds no room, those before it are stored.
 
-        In a chain each key is the parent of the next, and eviction takes children first.
+        In a chain each key is the parent of the next, and eviction takes children first. With `optional`, a full
+        sidecar may leave out the keys that are not worth their room. Those are DECLINED, which is no error.
         """
-        codes = _native.put(self._handle, handle_of(space), keys, parent, not chained, values)
+        codes = _native.put(self._handle, handle_of(space), keys, parent, batch_flags(chained, optional), values)
         return [STATUSES[each] for each in codes]
 
     def reserve(
-        self, space: Namespace, keys: Iterable[Key], sizes: Iterable[int], *, parent: Key = b"", chained: bool = True
+        self, space: Namespace, keys: Iterable[Key], sizes: Iterable[int], *, parent: Key = b"", chained: bool = True, optional: bool = False,
     ) -> Reservation:
         """Takes room to write the objects in place. It raises NoRoomError only if that leaves nothing to write."""
-        return Reservation(self, *_native.reserve(self._handle, handle_of(space), keys, parent, not chained, sizes))
+        return Reservation(self, *_native.reserve(self._handle, handle_of(space), keys, parent, batch_flags(chained, optional), sizes))
 
     def lookup(
         self,

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from . import _native
 from ._events import slices
-from ._arguments import Namespace, handle_of
+from ._arguments import Namespace, batch_flags, handle_of
 from .client import Client, Key
 from .errors import STATUSES, InvalidError, Status
 from .holds import Lease
@@ -125,14 +125,15 @@ class Device:
         group: int = 0,
         parent: Key = b"",
         chained: bool = True,
+        optional: bool = False,
         lengths: Iterable[int] | None = None,
         stream: int | None = None,
     ) -> Copy:
         """Starts to copy a block for each key that is not stored yet. Nothing is stored until `Copy.commit`.
 
-        With `lengths`, each key takes so many of the blocks into one object.
+        With `lengths`, each key takes so many of the blocks into one object. `optional` is as in `Client.put`.
         """
-        batch = handle_of(space), keys, parent, not chained
+        batch = handle_of(space), keys, parent, batch_flags(chained, optional)
         stream = self._stream("save", stream)
         return Copy(self, _native.device_save(self._handle, *batch, group, blocks, lengths, stream))
 
@@ -190,7 +191,7 @@ class Copy:
         return any(_native.copy_wait_layer(self._handle, layer, stream, wait_ms) for wait_ms in slices(timeout))
 
     def poll(self) -> list[Status] | None:
-        """None while the copy runs, and then a status for each object: OK, EXISTS in a save, or why it failed."""
+        """None while the copy runs, and then a status for each object: OK, EXISTS or DECLINED, or why it failed."""
         self._has_ended(0)
         return self._statuses
 

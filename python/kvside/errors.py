@@ -27,6 +27,7 @@ class Status(IntEnum):
     CANCELLED = 16
     DENIED = 17
     FULL = 18
+    DECLINED = 19
 
     def __str__(self) -> str:
         return _native.status_name(self)

@@ -183,7 +183,7 @@ class Reservation(_Hold):
     def __init__(self, client: "Client", handle: _native.HoldHandle, id: int, statuses: bytes) -> None:
         super().__init__(client, handle, id)
         self.statuses = [STATUSES[each] for each in statuses]
-        """For each key: OK if it has a slot to write, else EXISTS or NO_ROOM. A commit brings this up to date."""
+        """For each key: OK if it has a slot to write, else EXISTS, NO_ROOM or DECLINED. A commit updates this."""
         self._writers: list[Task] = []
 
     def __exit__(self, failure: object, *_: object) -> None:

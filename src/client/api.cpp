@@ -17,7 +17,7 @@ struct HeldMapping : kvs_mapping {
 };
 
 const kvs_batch& checked_batch(const kvs_batch* given) {
-  const kvs_batch& batch = need_known(given, KVS_BATCH_UNCHAINED, "the batch");
+  const kvs_batch& batch = need_known(given, KVS_BATCH_UNCHAINED | KVS_BATCH_OPTIONAL, "the batch");
   check_keys(need(batch.keys, batch.key_count, "keys"), 1);
   need(batch.space, "the namespace");
   if (batch.parent.size != 0) check_key(batch.parent);

@@ -24,15 +24,17 @@ size_t count_status(std::span<const kvs_slot> slots, kvs_status status) {
 kvs_id kvs_client::reserve(const kvs_batch& batch, const size_t* sizes, kvs_slot* slots) {
   Request request = request_for("reserve", {&batch.space, 1}, {batch.keys, batch.key_count});
   request.unchained = (batch.flags & KVS_BATCH_UNCHAINED) != 0;
+  request.optional = (batch.flags & KVS_BATCH_OPTIONAL) != 0;
   request.parent = as_view(batch.parent);
   request.sizes.assign(sizes, sizes + batch.key_count);
   const std::span all(slots, batch.key_count);
   const kvs_id id = acquire(request, [&](const Answer& answer) {
     const Arena& arena = *answer.view->arena;
+    const kvs_status missed = request.optional && answer.reply.declined ? KVS_DECLINED : KVS_NO_ROOM;
     for (size_t key = 0; key < all.size(); ++key) {
       const Extent extent = extent_at(answer.reply.extents, key);
       if ((extent.flags & Extent::kWritable) == 0) {
-        all[key] = {nullptr, extent.flags != 0 ? KVS_EXISTS : KVS_NO_ROOM};
+        all[key] = {nullptr, extent.flags != 0 ? KVS_EXISTS : missed};
       } else if (extent.size == sizes[key]) {
         all[key] = {arena.writable(extent), KVS_OK};
       } else {

@@ -137,8 +137,9 @@ kvs_status kvs_save_runs(kvs_device* device, const kvs_batch* batch, uint32_t gr
     need(out, "out") = nullptr;
     Tensors& tensors = *ours(device, "the device").tensors;
     const std::scoped_lock guard(device->saving);
-    const auto save = std::make_shared<Save>(tensors, need_known(batch, KVS_BATCH_UNCHAINED, "the batch"), group,
-                                             lengths, blocks, stream, device->last_save_timeout, device->last_save);
+    const auto save =
+        std::make_shared<Save>(tensors, need_known(batch, KVS_BATCH_UNCHAINED | KVS_BATCH_OPTIONAL, "the batch"), group,
+                               lengths, blocks, stream, device->last_save_timeout, device->last_save);
     device->last_save = save;
     *out = start(device->saves, save);
   });

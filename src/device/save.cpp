@@ -107,7 +107,7 @@ kvs_status Save::heard(kvs_status status) {
 }
 
 void Save::record(size_t index, kvs_status status) {
-  if (status == KVS_OK || status == KVS_EXISTS) return set_status(index, status);
+  if (status == KVS_OK || status == KVS_EXISTS || status == KVS_DECLINED) return set_status(index, status);
   fail(index, Error(status, "key {} was not stored: {}", index, kvs_status_name(status)));
 }
 

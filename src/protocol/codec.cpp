@@ -76,7 +76,8 @@ auto fields_of(Request& request) {
                                {"pinned", &request.pinned},
                                {"orders", &request.orders},
                                {"cut", &request.cut},
-                               {"remote", &request.remote}});
+                               {"remote", &request.remote},
+                               {"optional", &request.optional}});
 }
 
 auto fields_of(Reply& reply) {
@@ -118,6 +119,7 @@ auto fields_of(Reply& reply) {
                                {"stream", &reply.stream},
                                {"sequence", &reply.sequence},
                                {"changes", &reply.changes},
+                               {"declined", &reply.declined},
                                {"orders", &reply.orders},
                                {"ttls", &reply.ttls}});
 }

@@ -10,7 +10,7 @@ const char* status_name(kvs_status status) {
   constexpr std::array kNames{"ok",          "running", "exists",          "not found",        "no room",   "timeout",
                               "invalid",     "limit",   "layout mismatch", "version mismatch", "stale",     "forked",
                               "peer failed", "corrupt", "system",          "no session",       "cancelled", "denied",
-                              "full"};
+                              "full",        "declined"};
   static_assert(kNames.size() == kLastStatus + 1);
   return kNames.at(status);
 }

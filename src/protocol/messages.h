@@ -23,7 +23,7 @@ constexpr size_t kMessageBytesMax = size_t{8} << 20U;
 constexpr unsigned kNestingMax = 8;
 constexpr uint64_t kTimeoutMsMax = uint64_t{24} * 3600 * 1000;
 
-constexpr kvs_status kLastStatus = KVS_FULL;
+constexpr kvs_status kLastStatus = KVS_DECLINED;
 // A status that only a later version knows is still a failure.
 constexpr kvs_status to_status(uint64_t number) {
   return number <= kLastStatus ? static_cast<kvs_status>(number) : KVS_SYSTEM;
@@ -106,6 +106,7 @@ struct Request {
 
   std::string_view parent;
   bool unchained = false;
+  bool optional = false;
   std::vector<uint64_t> sizes;
   std::vector<uint64_t> checksums;
 
@@ -170,6 +171,7 @@ struct Reply {
   std::string_view found;
   uint64_t ranks = 0;
   bool each = false;
+  bool declined = false;  // The misses of a reservation were not for want of room.
   uint64_t shortfall = KVS_OK;
   std::vector<uint64_t> statuses;
   std::vector<kvs_bytes> keys;

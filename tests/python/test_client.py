@@ -33,7 +33,7 @@ def test_every_status_of_the_header_has_a_name_and_an_exception():
     assert {name: int(number) for name, number in declared} == {each.name: each.value for each in Status}
     assert str(Status.NO_ROOM) == "no room"
     errors = [getattr(kvside, name) for name in kvside.__all__ if name.endswith("Error")]
-    assert sorted(each.status for each in errors if each.status) == list(Status)[1:]
+    assert sorted(each.status for each in errors if each.status) == sorted({*Status} - {Status.OK, Status.DECLINED})
 
 
 def test_importing_it_needs_only_the_standard_library():

@@ -171,7 +171,10 @@ class KvsideStorage(HiCacheStorage):
         if not (shelf := self._shelf(transfer.name, "write")):
             return [False] * len(transfer.keys)
         parent = extra.prefix_keys[-1] if extra and extra.prefix_keys else None
-        return shelf.put(transfer.keys, self._buffers_of(transfer), parent, _is_chain(transfer))
+        # A page that was declined would make its other parts useless, and those after it unless they name their parent.
+        is_whole = len(self._pools) == 1 and self._forms[transfer.name][1] == str(transfer.name)
+        optional = is_whole and extra is not None and extra.prefix_keys is not None
+        return shelf.put(transfer.keys, self._buffers_of(transfer), parent, _is_chain(transfer), optional)
 
     def _buffers_of(self, transfer: PoolTransfer) -> list[Any]:
         buffers = _buffers(self._pools[transfer.name], transfer.host_indices, len(transfer.keys))

@@ -78,6 +78,7 @@ class Save:
     parent: bytes
     turn: int
     adapter: Adapter | None
+    optional: bool = False  # The sidecar may decline it.
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
 from .blocks import Geometry, Group, Piece
+from .handover import is_decoded_elsewhere
 from .keys import Keys
 from .messages import Adapter, Save, Span
 
@@ -121,7 +122,8 @@ class Plan:
         dense = self._geometry.dense
         parent = self._last_key(group, start) if not group.window else self._last_key(dense[0], end) if dense else b""
         objects = {each: self._keys.of(each) for each in pieces}
-        self._batch.saves.append(Save(objects, span, parent, self._turn, self._adapter))
+        optional = self._planner.may_be_declined and not is_decoded_elsewhere(self._request)
+        self._batch.saves.append(Save(objects, span, parent, self._turn, self._adapter, optional))
         self._batch.blocks += blocks
 
     def _last_key(self, group: Group, end: int) -> bytes:
@@ -144,8 +146,8 @@ class Planner:
     no block.
     """
 
-    def __init__(self, geometry: Geometry, manager: KVCacheManager, unit_bytes: dict[int, int]) -> None:
-        self.geometry, self.pool = geometry, manager.block_pool
+    def __init__(self, geometry: Geometry, manager: KVCacheManager, unit_bytes: dict[int, int], may_be_declined: bool) -> None:
+        self.geometry, self.pool, self.may_be_declined = geometry, manager.block_pool, may_be_declined
         self.interval = geometry.checkpoint_interval(unit_bytes)
         # With no interval, vLLM offers the state at the end of each step.
         self.wants_every_state = manager.kv_cache_config.prefix_cache_retention_interval is not None

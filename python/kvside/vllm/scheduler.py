@@ -93,7 +93,11 @@ class Scheduler:
         # vLLM rounds its own hit down to whole blocks before it tells the connector.
         self._hides_short_hits = manager.enable_caching and manager.block_pool.hash_block_size < geometry.alignment
         self._locks = Locks(settings, self._shards, geometry)
-        self._planner = Planner(geometry, manager, self._shards.unit_bytes)
+        # To decline one rank's or one group's part of a block would make the others useless. A mere producer stores
+        # for another engine, which counts on it.
+        is_whole = config.parallel_config.world_size == 1 and len(geometry.groups) == len(geometry.dense) == 1
+        may_be_declined = is_whole and config.kv_transfer_config.is_kv_consumer
+        self._planner = Planner(geometry, manager, self._shards.unit_bytes, may_be_declined)
         self._links = Links(settings)
         self._turns = itertools.count()
         self._states: dict[str, State] = {}

@@ -170,7 +170,7 @@ class Worker:
             )
             try:
                 copy = device.save(
-                    space, save.objects.values(), blocks, group=group, parent=save.parent, lengths=lengths
+                    space, save.objects.values(), blocks, group=group, parent=save.parent, optional=save.optional, lengths=lengths
                 )
                 copies.append((save, copy))
                 copy.commit()
@@ -187,7 +187,7 @@ class Worker:
                 statuses = copy.poll() or []
                 stored = (piece for piece, status in zip(save.objects, statuses, strict=True) if status == Status.OK)
                 self._counts.add("saved_bytes", sum(self._bytes(*each, save.span.block_tokens) for each in stored))
-                if set(statuses) - {Status.OK, Status.EXISTS}:
+                if set(statuses) - {Status.OK, Status.EXISTS, Status.DECLINED}:
                     self._fail_save(copy.cause)
                 if Status.TIMEOUT in statuses and self._session.up:
                     self._session.ask(Client.ping)  # No more saves start, if this fails too.
