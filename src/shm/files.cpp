@@ -54,6 +54,7 @@ Paths::Paths(const std::string& directory)
       lock(dir / "lock"),
       socket(dir / "control.sock"),
       events(dir / "events.sock"),
+      model(dir / "reuse-model"),
       is_default(named_dir(directory).empty()) {
   if (socket.native().size() >= sizeof sockaddr_un::sun_path) {
     throw Error(KVS_INVALID,

@@ -17,7 +17,7 @@ struct Paths {
   [[nodiscard]] std::string endpoint() const { return "ipc://" + socket.string(); }
   [[nodiscard]] std::string events_endpoint() const { return "ipc://" + events.string(); }
 
-  std::filesystem::path dir, arena, records, index, lock, socket, events;
+  std::filesystem::path dir, arena, records, index, lock, socket, events, model;
   bool is_default;  // Nobody has named the directory.
 };
 

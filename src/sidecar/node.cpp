@@ -34,9 +34,12 @@ Node::Node(const Config& config, const Peers::Place* place, CacheDir& directory,
       server(context, reactor, directory.records(), endpoints.requests),
       events(context, reactor, endpoints.events, store),
       manager(directory.records(), store, directory.arena(), peers.get()),
+      model_file_(directory.paths().model, directory.records().arena_id(), store.objects.reuse_model()),
       parts_{directory.records(), reactor,     store,         jobs,        fetches, removals, sessions, server, manager,
              counters_,           peers.get(), cluster.get(), Clock::now()},
       transfer_verbs_(parts_, reactor, directory.arena()) {
+  // What is not worth its room in this arena may still be of use to the disk or to a peer.
+  store.objects.may_decline = !tier && !peers;
   add_session_verbs(parts_);
   add_lookup_verbs(parts_);
   add_lock_verbs(parts_);
@@ -63,6 +66,7 @@ Time Node::upkeep(Time now) {
     has_more = true;
   }
   has_more |= store.objects.sweep();
+  model_file_.tick(now);
 
   Time next = manager.settle(now);
   if (const uint64_t wall_ms = unix_ms(), due_ms = store.objects.enforce(wall_ms); due_ms != UINT64_MAX) {

@@ -5,6 +5,7 @@
 #include "sidecar/handoff/peer_queue_verbs.h"
 #include "sidecar/handoff/ticket_verbs.h"
 #include "sidecar/startup/cache_dir.h"
+#include "sidecar/startup/model_file.h"
 #include "sidecar/verbs/transfer_verbs.h"
 
 namespace kvside {
@@ -43,6 +44,7 @@ class Node {
   // The work that follows from the state of the store, after every turn.
   Time upkeep(Time now);
 
+  ModelFile model_file_;
   LockCounters counters_;
   NodeParts parts_;
   QueueVerbs queue_verbs_{manager, store, jobs, sessions};

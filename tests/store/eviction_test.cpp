@@ -1,6 +1,7 @@
 // The eviction policy: its order, what it learns, and its hit ratio beside LRU and ARC.
 #include <fstream>
 #include <list>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <random>
@@ -142,7 +143,7 @@ TEST(Eviction, ALoopLargerThanTheCacheHitsAndStillKeepsWhatWasJustStored) {
   for (int lap = 0; lap < 4; ++lap) serve_each(cache, loop);
   EXPECT_GT(serve_each(cache, loop), 500);
   const Blocks newest = blocks_from(2000, 8);
-  serve_each(cache, newest);
+  for (const uint32_t& block : newest) cache.store({&block, 1});
   EXPECT_EQ(count_held(cache, newest), newest.size());
 }
 
@@ -172,7 +173,7 @@ TEST(Eviction, ARestartCostsFewHits) {
     if (restarts) cache.restart();
     return static_cast<double>(cache.serve_all(chains.subspan(2000)));
   };
-  EXPECT_GT(later_hits(true), 0.92 * later_hits(false));
+  EXPECT_GT(later_hits(true), 0.97 * later_hits(false));
 }
 
 class EachWorkload : public testing::TestWithParam<std::string> {};
@@ -202,14 +203,71 @@ TEST(Eviction, KeepsUpWithLruWhereTheTrafficChangesFasterThanItCanBeLearned) {
   }
 }
 
+// Each has a long context and keeps to its own pace, so its last pause foretells the next.
+std::vector<Blocks> agents_of_two_paces(uint64_t seed) {
+  struct Agent {
+    Blocks context;
+    uint64_t pause;
+  };
+  std::mt19937_64 random(seed);
+  uint32_t blocks = 0;
+  const auto grow = [&](Blocks& context, uint32_t count) {
+    while (count-- != 0) context.push_back(blocks++);
+  };
+  std::multimap<uint64_t, Agent> waiting;
+  for (uint64_t i = 0; i < 24; ++i) waiting.emplace(i, Agent{{}, i < 4 ? 8U : 80U});
+  std::vector<Blocks> chains;
+  while (chains.size() < 2000) {
+    auto turn = waiting.extract(waiting.begin());
+    Agent& agent = turn.mapped();
+    if (random() % 30 == 0) agent.context.clear();
+    grow(agent.context, agent.context.empty() ? 80 : 1);
+    chains.push_back(agent.context);
+    turn.key() += agent.pause / 2 + random() % agent.pause;
+    waiting.insert(std::move(turn));
+  }
+  return chains;
+}
+
+TEST(Eviction, KeepsTheBusyAgentsWhenAnIdleOneComesBack) {
+  for (uint64_t seed = 1; seed <= 3; ++seed) {
+    const std::vector<Blocks> chains = agents_of_two_paces(seed);
+    const auto lru_hits = static_cast<double>(SimulatedCache(450, kLru).serve_all(chains));
+    EXPECT_GT(SimulatedCache(450, kLearned).serve_all(chains), 1.2 * lru_hits) << seed;
+  }
+}
+
+TEST(Kinds, AnyStoredNumberIsAKindAndThoseOfTheFirstReleaseKeepTheirMeaning) {
+  for (unsigned number = 0; number <= UINT8_MAX; ++number) {
+    const Kind kind = kinds::from_stored(number);
+    EXPECT_LT(kinds::gap_of(kind), kinds::gaps_of(kinds::history_of(kind)));
+    EXPECT_EQ(kinds::history_of(kind), number % 32);
+    EXPECT_EQ(kinds::was_reused(kind), number % 32 >= 20);
+    EXPECT_LT(kinds::after_reuse(kind, UINT32_MAX, 32), kinds::kCount);
+  }
+}
+
+TEST(EpochClock, PassesWhatWasStoredEvenlyAndThenStands) {
+  EpochClock clock;
+  const auto epochs_in = [&](int requests) {
+    int epochs = 0;
+    while (requests-- != 0) epochs += clock.tick() ? 1 : 0;
+    return epochs;
+  };
+  clock.owe(32.5);
+  EXPECT_EQ(epochs_in(10), 1);
+  EXPECT_EQ(epochs_in(100'000), 31);
+}
+
 TEST(Ghosts, GiveAWaitBackOnceAndAgedAndDropTheOldest) {
   Ghosts ghosts(0);
   EXPECT_EQ(ghosts.take(1, 0), std::nullopt);
   ghosts.fit(0);
-  for (uint32_t id = 1; id <= 16; ++id) EXPECT_EQ(ghosts.put(id, {3, id}, 5), std::nullopt);
-  EXPECT_EQ(ghosts.put(17, {31, 0}, 6), (Wait{3, 17}));
-  EXPECT_EQ(ghosts.take(16, 6), std::nullopt);
-  EXPECT_EQ(ghosts.take(17, 106), (Wait{31, 100}));
+  for (uint32_t id = 1; id <= 12; ++id) EXPECT_EQ(ghosts.put(id, {3, id}, 5), std::nullopt);
+  EXPECT_EQ(ghosts.put(17, {kinds::kCount - 1, 0}, 6), (Wait{3, 13}));
+  EXPECT_EQ(ghosts.take(12, 6), std::nullopt);
+  EXPECT_EQ(ghosts.find(17, 6), (Wait{kinds::kCount - 1, 0}));
+  EXPECT_EQ(ghosts.take(17, 106), (Wait{kinds::kCount - 1, 100}));
   EXPECT_EQ(ghosts.take(17, 106), std::nullopt);
 }
 

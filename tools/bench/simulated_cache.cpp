@@ -25,7 +25,7 @@ size_t SimulatedCache::lock(std::span<const uint32_t> chain) {
   return prefix.size();
 }
 
-void SimulatedCache::store(std::span<const uint32_t> chain, Arrival arrival) {
+void SimulatedCache::store(std::span<const uint32_t> chain, Arrival arrival, bool may_decline) {
   const std::vector<Slot> prefix = cached_prefix(chain);
   if (prefix.size() == chain.size()) return;
   const Slot anchor = prefix.empty() ? kNoSlot : prefix.back();
@@ -42,7 +42,7 @@ void SimulatedCache::store(std::span<const uint32_t> chain, Arrival arrival) {
   eviction_->shelter(anchor);
 
   while (free_.size() < missing) {
-    if (!evict(chain_id)) missing = free_.size();
+    if ((may_decline && decline(rest, missing, anchor, chain_id)) || !evict(chain_id)) missing = free_.size();
   }
   eviction_->tick();
   arrival.batch_size = missing;
@@ -63,7 +63,8 @@ void SimulatedCache::store(std::span<const uint32_t> chain, Arrival arrival) {
                         .chain = chain_id};
       block_in_slot_[slot] = block;
       arrival.identity = identity_of(block);
-      arrival.ends_batch = --missing == 0;
+      arrival.ends_batch = block == rest.back();
+      --missing;
       eviction_->add(slot, arrival);
     }
     parent = slot;
@@ -83,7 +84,7 @@ void SimulatedCache::use_each(std::span<const uint32_t> blocks, bool by_peer) {
 
 size_t SimulatedCache::serve(std::span<const uint32_t> chain) {
   const size_t hits = lock(chain);
-  store(chain);
+  store(chain, {}, true);
   return hits;
 }
 
@@ -98,8 +99,10 @@ void SimulatedCache::restart() {
   for (Slot slot = 1; slot < records_.size(); ++slot) {
     if (records_[slot].state == State::kLive) live.push_back(slot);
   }
+  const auto evidence = eviction_->model().fits() != 0 ? std::optional(eviction_->model().evidence()) : std::nullopt;
   eviction_.emplace(records_, policy_);
   eviction_->restore(live);
+  if (evidence) eviction_->model().resume(*evidence);
 }
 
 std::vector<Slot> SimulatedCache::cached_prefix(std::span<const uint32_t> chain) {
@@ -112,6 +115,19 @@ std::vector<Slot> SimulatedCache::cached_prefix(std::span<const uint32_t> chain)
     prefix.push_back(slot_of_block_[block]);
   }
   return prefix;
+}
+
+bool SimulatedCache::decline(std::span<const uint32_t> rest, uint32_t missing, Slot anchor, uint32_t chain_id) {
+  const auto offer = [&](uint32_t block) {
+    return Offer{.identity = identity_of(block), .parent = anchor, .batch_size = missing};
+  };
+  rest = rest.subspan(free_.size());
+  const Slot victim = eviction_->victim(chain_id);
+  if (victim == kNoSlot || !eviction_->declines(offer(rest.front()), victim)) return false;
+  for (const uint32_t block : rest) {
+    if (!holds(block)) eviction_->pass_over(offer(block));
+  }
+  return true;
 }
 
 bool SimulatedCache::evict(uint32_t spared_chain) {

@@ -17,14 +17,14 @@ class SimulatedCache {
 
   // Locks and unlocks the cached prefix, and returns its length.
   size_t lock(std::span<const uint32_t> chain);
-  // Stores what is missing of the chain, as far as there is room for it.
-  void store(std::span<const uint32_t> chain, Arrival arrival = {});
+  // Stores what is missing of the chain, as far as there is room for it, and with `may_decline` is worth it.
+  void store(std::span<const uint32_t> chain, Arrival arrival = {}, bool may_decline = false);
+  // Uses those of the blocks that it holds.
+  void use_each(std::span<const uint32_t> blocks, bool by_peer);
   // Both, as for one request of a replay. Returns the blocks hit.
   size_t serve(std::span<const uint32_t> chain);
   size_t serve_all(std::span<const std::vector<uint32_t>> chains);
-  // Uses those of the blocks that it holds.
-  void use_each(std::span<const uint32_t> blocks, bool by_peer);
-  // Forgets all but the records, as a restart of the sidecar does.
+  // Forgets all but the records and the model's evidence, as a restart of the sidecar does.
   void restart();
 
   [[nodiscard]] bool holds(uint32_t block) const {
@@ -38,6 +38,8 @@ class SimulatedCache {
 
  private:
   std::vector<Slot> cached_prefix(std::span<const uint32_t> chain);
+  // Passes over the blocks of `rest` that have no free slot yet, unless the first of them is worth a victim.
+  bool decline(std::span<const uint32_t> rest, uint32_t missing, Slot anchor, uint32_t chain_id);
   bool evict(uint32_t spared_chain);
 
   EvictionPolicy policy_;

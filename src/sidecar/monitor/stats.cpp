@@ -70,6 +70,7 @@ const auto kStats = std::to_array<Stat>({
     {{"objects_stored", "stored_objects_total", "Objects that clients committed."}, READ(s.totals.objects_stored)},
     {{"bytes_stored", "stored_bytes_total", "Bytes that clients committed."}, READ(s.totals.bytes_stored)},
     {{"no_room", "no_room_total", "Reservations in which a key found no room."}, READ(s.node.counters.no_room)},
+    {{"objects_declined", "declined_objects_total", "Objects of optional puts that were not worth their room."}, READ(s.totals.objects_declined)},
     {{"evictions", "evictions_total", "Objects evicted."}, READ(s.totals.evictions)},
     {{"bytes_evicted", "evicted_bytes_total", "Bytes evicted."}, READ(s.totals.bytes_evicted)},
     {{"bytes_moved", "moved_bytes_total", "Bytes moved within the arena to make room."}, READ(s.totals.bytes_moved)},

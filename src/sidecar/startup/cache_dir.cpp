@@ -209,8 +209,8 @@ void CacheDir::discard() const {
     const fs::path target = fs::read_symlink(paths_.arena);
     if (target.filename().native().starts_with(kHugeFilePrefix)) fs::remove(target);
   }
-  for (const fs::path& path : {paths_.arena, paths_.index, paths_.socket, paths_.events, unfinished(paths_.records),
-                               unfinished(paths_.index)}) {
+  for (const fs::path& path : {paths_.arena, paths_.index, paths_.socket, paths_.events, paths_.model,
+                               unfinished(paths_.records), unfinished(paths_.index)}) {
     fs::remove(path);
   }
 }

@@ -6,12 +6,7 @@
 namespace kvside {
 namespace {
 
-// The kind of a new object is the binary logarithm of how many came with it, or kLastOfBatch; plus kContinuing if it
-// continues a prefix that has come back just once, as a conversation does, and not one that many share.
-constexpr Kind kLastOfBatch = 7, kContinuing = 8, kPulled = 16;
-constexpr Kind kSpilled = ReuseModel::kSpilled, kSpare = ReuseModel::kSpare;
-// From here the kinds count reuses: first one by one, then in doublings.
-constexpr Kind kReusedOnce = ReuseModel::kFirstReused, kReusedOften = kReusedOnce + 3;
+using kinds::kSpare, kinds::kSpilled;
 
 // The newest objects, one in this many, are safe: the rest of their chain, or their first reader, may be on its way.
 constexpr size_t kNurseryShare = 64;
@@ -30,13 +25,15 @@ constexpr unsigned kTraitsKindShift = 32;
 // The order of use is not the order in memory, so a restore fetches this many nodes ahead.
 constexpr size_t kRestoreLookahead = 32;
 
+Kind stored_kind(const UseHistory& use) { return kinds::from_stored(use.traits >> kTraitsKindShift); }
+
 // Its own clients use it so often that a copy here is worth its room.
 constexpr uint32_t kHotEpochs = 2;
-bool is_hot(Wait wait) { return wait.kind >= kReusedOften && wait.age < kHotEpochs; }
+bool is_hot(Wait wait) { return kinds::history_of(wait.kind) >= kinds::kReusedOften && wait.age < kHotEpochs; }
 
 }  // namespace
 
-bool was_reused(const UseHistory& use) { return (use.traits >> kTraitsKindShift) % ReuseModel::kKinds >= kReusedOnce; }
+bool was_reused(const UseHistory& use) { return kinds::was_reused(stored_kind(use)); }
 
 Eviction::Eviction(std::span<ObjectRecord> objects, EvictionPolicy policy, uint64_t arena_bytes)
     : objects_(objects),
@@ -70,6 +67,9 @@ void Eviction::tick() {
   steps_left_ = kAdoptionSteps;
   luck_ = std::countr_zero(random_());
   model_.next_request();
+  if (!epoch_clock_.tick()) return;
+  ++epoch_;
+  model_.next_epoch(live_);
 }
 
 void Eviction::add(Slot slot, const Arrival& arrival) {
@@ -111,7 +111,7 @@ void Eviction::restore(std::span<const Slot> slots) {
   for (const Slot slot : slots) {
     const UseHistory& use = objects_[slot].use;
     by_age.emplace_back(use.last_use, slot);
-    nodes_[slot].kind = learns_ ? (use.traits >> kTraitsKindShift) % ReuseModel::kKinds : 0;
+    nodes_[slot].kind = learns_ ? stored_kind(use) : 0;
     if (nodes_[slot].kind == kSpare) nodes_[slot].kind = kSpilled;  // The other copy may have gone meanwhile.
     nodes_[slot].epoch = static_cast<uint32_t>(use.traits);
     epoch_ = std::max(epoch_, nodes_[slot].epoch);
@@ -154,7 +154,7 @@ void Eviction::use(std::span<const Slot> slots, bool by_peer) {
     // Neighbours in a chain mostly share their history, and the model hears of them together.
     const Wait wait = wait_of(*next);
     // Only this node's own clients make an object hot.
-    const Kind kind = !learns_ ? 0 : by_peer && !is_hot(wait) ? kReusedOnce : after_reuse(wait.kind);
+    const Kind kind = !learns_ ? 0 : by_peer && !is_hot(wait) ? kinds::after_reuse(kinds::kPulled, wait.age, 0) : after_reuse(wait);
     uint32_t count = 0;
     for (; next != slots.end() && *next != kNoSlot && wait_of(*next) == wait; ++next, ++count) {
       if (is_in_front(*next)) recall(*next);
@@ -171,6 +171,8 @@ void Eviction::remove(Slot slot, uint64_t identity) {
   if (learns_) {
     std::optional<Wait> forgotten = wait_of(slot);
     if (identity != 0) {
+      // The room is for a newer object. Without this, no request could evict the one before it.
+      if (const Slot oldest = pools_[nodes_[slot].pool].nursery[kOld]) wean(oldest);
       ghosts_.fit(live_);
       forgotten = ghosts_.put(identity, *forgotten, epoch_);
     }
@@ -229,26 +231,17 @@ Slot Eviction::parent_of(Slot slot) const {
   return parent.state == State::kLive && parent.serial == child.parent_serial ? child.parent : kNoSlot;
 }
 
-// Doublings are counted by chance (Morris, 1978). The luck is the request's, so that a chain stays of one kind.
-Kind Eviction::after_reuse(Kind kind) const {
-  if (kind < kReusedOnce) return kReusedOnce;
-  return kind + 1 < ReuseModel::kKinds && kind < kReusedOften + luck_ ? kind + 1 : kind;
-}
-
 Kind Eviction::classify(Slot parent, const Arrival& arrival) {
   if (const std::optional<Wait> wait = ghosts_.take(arrival.identity, epoch_)) {
     model_.miss(*wait);
     ++returned_;
     stored_again_ += arrival.pulled || wait->kind == kSpare ? 0 : 1;
     // Two nodes that both keep reading an object must not hand it back and forth.
-    return wait->kind == kSpare && wait->age < kHotEpochs ? kReusedOften : after_reuse(wait->kind);
+    return wait->kind == kSpare && wait->age < kHotEpochs ? kinds::kReusedOften : after_reuse(*wait);
   }
-  if (arrival.pulled) return kPulled;
-  const Kind before = nodes_[parent].kind;
-  const Kind base = before == kReusedOnce || (before >= kContinuing && before < kPulled) ? kContinuing : 0;
-  if (arrival.ends_batch) return base + kLastOfBatch;
+  if (arrival.pulled) return kinds::kPulled;
   const uint32_t unseen = arrival.batch_size - std::min(returned_, arrival.batch_size);
-  return base + std::min<Kind>(std::bit_width(unseen / 2), kLastOfBatch - 1);
+  return kinds::of_new(nodes_[parent].kind, unseen, arrival.ends_batch);
 }
 
 void Eviction::stamp(Slot slot, Kind kind, Place place) {
@@ -261,15 +254,9 @@ void Eviction::stamp(Slot slot, Kind kind, Place place) {
 }
 
 void Eviction::pass_time(uint64_t stored_bytes) {
-  ++epoch_objects_;
-  epoch_bytes_ += extent_bytes(stored_bytes);
-  if (epoch_objects_ < objects_.size() / ReuseModel::kEpochsPerTurnover &&
-      epoch_bytes_ < arena_bytes_ / ReuseModel::kEpochsPerTurnover) {
-    return;
-  }
-  epoch_objects_ = epoch_bytes_ = 0;
-  ++epoch_;
-  model_.next_epoch(live_);
+  const double of_table = 1.0 / static_cast<double>(objects_.size());
+  const double of_arena = static_cast<double>(extent_bytes(stored_bytes)) / static_cast<double>(arena_bytes_);
+  epoch_clock_.owe(std::max(of_table, of_arena) * ReuseModel::kEpochsPerTurnover);
 }
 
 // The next object of the current choice, if it has one left.
@@ -295,7 +282,7 @@ void Eviction::choose(Contest& contest, bool by_worth) {
     if (pools_[pool].live == 0) continue;
     ++compared;
     if (count > 1) wean_overdue(pools_[pool]);
-    for (Kind kind = 0; kind < ReuseModel::kKinds; ++kind) {
+    for (Kind kind = 0; kind < kinds::kCount; ++kind) {
       const Queue& queue = pools_[pool].queues[kind];
       if (queue[kOld] == kNoSlot) continue;
       for (const End end : {kOld, kYoung}) {

@@ -8,6 +8,7 @@
 
 #include "base/posix.h"
 #include "shm/format.h"
+#include "sidecar/store/epoch_clock.h"
 #include "sidecar/store/ghosts.h"
 #include "sidecar/store/reuse_model.h"
 #include "sidecar/store/tenants.h"
@@ -24,6 +25,15 @@ struct Arrival {
   bool pulled = false;              // From a peer: it was stored before, and has now been asked for again.
   uint32_t ttl_s = 0;               // The time to live that it had there.
   std::optional<uint64_t> idle_us;  // Set if a peer has spilled it: for how long it had gone unused.
+};
+
+// An object that a client can do without.
+struct Offer {
+  uint64_t identity = 0;  // As in Arrival.
+  uint64_t size = 0;
+  Slot parent = kNoSlot;        // Its nearest ancestor that is live.
+  uint32_t batch_size = 1;      // New objects that its request brings.
+  uint64_t missing_parent = 0;  // The identity of a parent that it names, and that is not stored.
 };
 
 // Decides which stored object goes next, as docs/eviction.md describes. Every call is O(1), amortised.
@@ -84,8 +94,13 @@ class Eviction {
   // for a tail is not worth its own prefix. It comes from the pool of `owner`, or else from those of the lowest
   // priority.
   Slot victim(uint32_t spared_chain, TenantId owner = kNoTenant);
-  // Objects that were stored again after their eviction, not counting copies from peers.
+  // These two are in eviction_admission.cpp. The second notes an object that was declined, as if it had come and gone.
+  [[nodiscard]] bool declines(const Offer& offer, Slot victim) const;
+  void pass_over(const Offer& offer);
+  // Objects that were stored or offered again after their eviction, not counting copies from peers.
   [[nodiscard]] uint64_t stored_again() const { return stored_again_; }
+  [[nodiscard]] const ReuseModel& model() const { return model_; }
+  ReuseModel& model() { return model_; }
 
   // The victim that would come after the front, from no higher priority than this, or kNoSlot.
   Slot next_to_condemn(Priority highest = Priority::kHigh);
@@ -146,12 +161,13 @@ class Eviction {
     Queue nursery{};  // Just stored, and safe until nothing else is left.
     Queue parents{};  // Overdue and unpinned, but with children.
     Queue spares{}, condemned{};
-    std::array<Queue, ReuseModel::kKinds> queues{};
+    std::array<Queue, kinds::kCount> queues{};
     Contest own;
   };
 
   [[nodiscard]] Wait wait_of(Slot slot) const { return {nodes_[slot].kind, epoch_ - nodes_[slot].epoch}; }
-  [[nodiscard]] Kind after_reuse(Kind kind) const;
+  // The luck is the request's, so that a chain stays of one kind.
+  [[nodiscard]] Kind after_reuse(Wait wait) const { return kinds::after_reuse(wait.kind, wait.age, luck_); }
   Kind classify(Slot parent, const Arrival& arrival);
   void stamp(Slot slot, Kind kind, Place place);
   void pass_time(uint64_t stored_bytes);
@@ -188,7 +204,7 @@ class Eviction {
   ReuseModel model_;
   Ghosts ghosts_;
   uint32_t epoch_ = 0;
-  uint64_t epoch_objects_ = 0, epoch_bytes_ = 0;  // Stored in this epoch.
+  EpochClock epoch_clock_;
 
   uint64_t bytes_spare_ = 0, bytes_condemned_ = 0, stored_again_ = 0;
 

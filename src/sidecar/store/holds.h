@@ -50,6 +50,7 @@ struct Hold {
 
   // The verb that made the hold for a session, or empty after a restart. Only that verb may use the id again.
   std::string_view verb;
+  bool is_declined = false;  // Why a reservation has misses. After a restart they seem to have had no room.
 
   // How a lease's task went. A restart forgets these.
   uint64_t started_us = 0;

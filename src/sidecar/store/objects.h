@@ -27,7 +27,8 @@ class Objects {
     uint64_t bytes_past_capacity = 0;
     uint64_t evictions = 0, bytes_evicted = 0, bytes_moved = 0, expirations = 0;
     uint64_t objects_stored = 0, bytes_stored = 0;  // By this node's clients.
-    uint64_t pinned = 0, bytes_pinned = 0;          // By the operator.
+    uint64_t objects_declined = 0;
+    uint64_t pinned = 0, bytes_pinned = 0;  // By the operator.
   };
 
   // Rebuilds everything from the records. Once the holds have pinned theirs, call free_orphans().
@@ -47,10 +48,14 @@ class Objects {
   [[nodiscard]] uint64_t bytes_free() const { return allocator_.free_bytes(); }
   [[nodiscard]] const Allocator& allocator() const { return allocator_; }
   [[nodiscard]] bool is_held(Slot slot) const { return eviction_.pins(slot) != 0; }
+  ReuseModel& reuse_model() { return eviction_.model(); }
 
   // Evicts to make room, but not from the chain of `parent`. Returns a record with one pin, or kNoSlot.
   // An orphan, and what is reserved as its descendant, is committed with no parent and goes first.
   Slot reserve(NamespaceId space, std::string_view key, uint64_t size, Slot parent, bool is_orphan = false);
+  // These two are in objects_admission.cpp. Ask the first before reserve(), for an object that is optional.
+  bool declines(NamespaceId space, const Offer& offer);
+  void pass_over(const Offer& offer);
   // Returns the object that has the key from now on: `slot`, or one that came first.
   Slot commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival);
   // Ends the writing of an object that no key is to find. It goes with its last pin.
@@ -112,6 +117,7 @@ class Objects {
 
   Observers observers;
   const LowerTier* disk = nullptr;
+  bool may_decline = false;
 
  private:
   static constexpr size_t kLostKeysMax = 16384;

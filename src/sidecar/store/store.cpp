@@ -1,5 +1,7 @@
 #include "sidecar/store/store.h"
 
+#include "shm/hash.h"
+
 namespace kvside {
 namespace {
 
@@ -145,7 +147,25 @@ Hold& Store::lease(HoldId id, std::vector<Slot> entries, size_t ranks, uint64_t 
   return holds.add(describe(id, HoldKind::kLease, ranks, true, unix_ms), std::move(entries));
 }
 
-bool Store::reserve_slice(const Batch& batch, PinnedEntries& entries, size_t& keys_done) {
+bool Store::declines(const Batch& batch, const PinnedEntries& entries, Reserve& progress) {
+  const size_t key = progress.keys_done;
+  if (!progress.offer) {
+    Offer& first = progress.offer.emplace(Offer{.parent = batch.unchained ? kNoSlot : entries[key], .batch_size = 0});
+    for (size_t entry = key + 1; entry < entries.size(); ++entry) first.batch_size += entries[entry] == kNoSlot ? 1 : 0;
+    if (!batch.unchained && !batch.parent.empty() && first.parent == kNoSlot) {
+      first.missing_parent = identity(batch.space, batch.parent);
+    }
+  }
+  Offer& offer = *progress.offer;
+  offer.identity = identity(batch.space, as_view(batch.keys[key]));
+  offer.size = batch.sizes[key];
+  progress.is_declined = progress.is_declined || objects.declines(batch.space, offer);
+  if (progress.is_declined) objects.pass_over(offer);
+  return progress.is_declined;
+}
+
+bool Store::reserve_slice(const Batch& batch, PinnedEntries& entries, Reserve& progress) {
+  size_t& keys_done = progress.keys_done;
   const Query query{.spaces = {&batch.space, 1}, .keys = batch.keys, .each = true};
   const size_t keys = batch.keys.size();
   if (batch.sizes.size() != keys) throw Error(KVS_INVALID, "there are {} sizes for {} keys", batch.sizes.size(), keys);
@@ -161,7 +181,7 @@ bool Store::reserve_slice(const Batch& batch, PinnedEntries& entries, size_t& ke
   const uint64_t moved_max = objects.totals().bytes_moved + kMovedBytesPerSlice;
   for (const size_t end = std::min(keys, keys_done + kChangesPerSlice);
        keys_done < end && objects.totals().bytes_moved < moved_max; ++keys_done) {
-    if (entries[keys_done + 1] != kNoSlot) continue;
+    if (entries[keys_done + 1] != kNoSlot || (batch.optional && declines(batch, entries, progress))) continue;
     const Slot slot = reserve_key(batch, entries, keys_done, is_orphan);
     if (slot == kNoSlot) {
       objects.note_end(batch.space, as_view(batch.keys.back()), true);
@@ -193,8 +213,11 @@ Slot Store::reserve_key(const Batch& batch, const PinnedEntries& entries, size_t
 Hold& Store::reserve(HoldId id, const Batch& batch, uint64_t unix_ms) {
   if (Hold* hold = repeated(id, HoldKind::kReservation)) return *hold;
   PinnedEntries entries(holds);
-  for (size_t keys_done = 0; reserve_slice(batch, entries, keys_done);) continue;
-  return add(id, HoldKind::kReservation, entries, 1, batch.unchained, unix_ms);
+  Reserve progress;
+  while (reserve_slice(batch, entries, progress)) continue;
+  Hold& hold = add(id, HoldKind::kReservation, entries, 1, batch.unchained, unix_ms);
+  hold.is_declined = progress.is_declined;
+  return hold;
 }
 
 Hold& Store::create_cache(HoldId id, NamespaceId space, std::string_view name, const kvs_cache_layout& layout,
@@ -240,7 +263,7 @@ bool Store::commit_slice(HoldId id, std::span<const uint64_t> checksums, Commit&
 
   for (const Slot slot : part) {
     const size_t key = statuses.size();
-    statuses.push_back(slot == kNoSlot ? KVS_NO_ROOM : KVS_OK);
+    statuses.push_back(slot != kNoSlot ? KVS_OK : hold.is_declined ? KVS_DECLINED : KVS_NO_ROOM);
     if (!is_new(slot)) continue;
     const Slot winner = objects.commit(slot, checksums[key], hold.about.unchained != 0 ? kNoSlot : hold.entries[key],
                                        {.batch_size = new_objects, .ends_batch = key + 1 == slots.size()});

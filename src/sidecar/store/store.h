@@ -28,6 +28,7 @@ struct Batch {
   std::span<const uint64_t> sizes;
   std::string_view parent;
   bool unchained = false;
+  bool optional = false;
 };
 
 class Store {
@@ -62,7 +63,12 @@ class Store {
   // whether more is left, and throws if a flush or a release came between two slices. The first three end with add().
   bool lock_slice(const Query& query, PinnedEntries& entries);
   bool join_slice(HoldId original, PinnedEntries& entries);
-  bool reserve_slice(const Batch& batch, PinnedEntries& entries, size_t& keys_done);
+  struct Reserve {
+    size_t keys_done = 0;
+    std::optional<Offer> offer;  // What the keys of an optional batch have in common.
+    bool is_declined = false;    // From the first new key that has no entry.
+  };
+  bool reserve_slice(const Batch& batch, PinnedEntries& entries, Reserve& progress);
   struct Commit {
     std::vector<uint64_t> statuses;
     uint32_t new_objects = 0;
@@ -101,6 +107,8 @@ class Store {
  private:
   Slot reserve_key(const Batch& batch, const PinnedEntries& entries, size_t key, bool is_orphan);
   void check_live(std::span<const NamespaceId> spaces) const;
+  // Whether the next key of an optional batch is declined, now or before. It counts the key if so.
+  bool declines(const Batch& batch, const PinnedEntries& entries, Reserve& progress);
 
   Index& index_;
 };

@@ -19,8 +19,9 @@ Sliced send_reservation(const NodeParts& node, HoldId id, Caller caller) {
     if (part.size() == rest.size()) break;
     co_await kNextSlice;
   }
-  if (!has_room) ++node.counters.no_room;
-  caller.reply({.extents = extents});
+  const bool is_declined = node.store.get(id, HoldKind::kReservation).is_declined;
+  if (!has_room && !is_declined) ++node.counters.no_room;
+  caller.reply({.extents = extents, .declined = is_declined});
 }
 
 Sliced on_reserve(const NodeParts& node, const Request& request, Caller caller) {
@@ -32,14 +33,21 @@ Sliced on_reserve(const NodeParts& node, const Request& request, Caller caller) 
   if (node.peers != nullptr && store.holds.find(id) == nullptr) node.peers->role.check_takes_work();
   if (request.namespaces.size() != 1) throw Error(KVS_INVALID, "reserve takes one namespace");
   if (!request.parent.empty()) check_key(as_bytes(request.parent));
-  const Batch batch{store.open_spaces(request).front(), request.keys, request.sizes, request.parent, request.unchained};
+  const Batch batch{store.open_spaces(request).front(),
+                    request.keys,
+                    request.sizes,
+                    request.parent,
+                    request.unchained,
+                    request.optional};
   PinnedEntries entries(store.holds);
-  for (size_t keys_done = 0; store.repeated(id, HoldKind::kReservation) == nullptr;) {
-    if (store.reserve_slice(batch, entries, keys_done)) {
+  for (Store::Reserve progress; store.repeated(id, HoldKind::kReservation) == nullptr;) {
+    if (store.reserve_slice(batch, entries, progress)) {
       co_await kNextSlice;
       node.sessions.new_hold(request);
     } else {
-      store.add(id, HoldKind::kReservation, entries, 1, batch.unchained, unix_ms()).verb = request.verb;
+      Hold& hold = store.add(id, HoldKind::kReservation, entries, 1, batch.unchained, unix_ms());
+      hold.verb = request.verb;
+      hold.is_declined = progress.is_declined;
     }
   }
   caller.finish(send_reservation(node, id, caller));

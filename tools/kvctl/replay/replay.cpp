@@ -28,7 +28,9 @@ class Replay {
 
     const size_t hits = read_prefix(node, ids, keys);
     if (hits == ids.size()) return;
-    store(node, ids.subspan(hits), node.batch(std::span(keys).subspan(hits), hits > 0 ? keys[hits - 1] : kvs_bytes{}));
+    kvs_batch batch = node.batch(std::span(keys).subspan(hits), hits > 0 ? keys[hits - 1] : kvs_bytes{});
+    batch.flags |= KVS_BATCH_OPTIONAL;
+    store(node, ids.subspan(hits), batch);
   }
 
   [[nodiscard]] uint64_t corrupt_blocks() const { return corrupt_blocks_; }
@@ -45,6 +47,7 @@ class Replay {
             {"peer_hit_blocks", peer_hit_blocks_},
             {"corrupt_blocks", corrupt_blocks_},
             {"stored_blocks", stored_blocks_},
+            {"declined_blocks", declined_blocks_},
             {"no_room_blocks", no_room_blocks_},
             {"hit_ratio", blocks_ == 0 ? 0 : static_cast<double>(hit_blocks_) / static_cast<double>(blocks_)},
             {"bytes_read", bytes_read},
@@ -89,6 +92,7 @@ class Replay {
     if (committed == KVS_STALE) return;
     check(committed);
     stored_blocks_ += std::ranges::count(outcomes, KVS_OK);
+    declined_blocks_ += std::ranges::count(outcomes, KVS_DECLINED);
     no_room_blocks_ += std::ranges::count(outcomes, KVS_NO_ROOM);
   }
 
@@ -100,6 +104,7 @@ class Replay {
   uint64_t disk_hit_blocks_ = 0;
   uint64_t corrupt_blocks_ = 0;
   uint64_t stored_blocks_ = 0;
+  uint64_t declined_blocks_ = 0;
   uint64_t no_room_blocks_ = 0;
 };
 
