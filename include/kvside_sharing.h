@@ -1,8 +1,8 @@
 /* Lets several teams share a node. Part of libkvside: the rules at the top of kvside.h hold here too, and
  * docs/sharing.md gives the details.
  *
- * A quota, a time to live and a priority are a namespace's terms on this node. They apply to what it holds already, and
- * outlive a flush and a restart of the sidecar. The report on "namespaces" shows them.
+ * A quota, a time to live, a priority and a weight are a namespace's terms on this node. They apply to what it holds
+ * already, and outlive a flush and a restart of the sidecar. The report on "namespaces" shows them.
  */
 #ifndef KVSIDE_SHARING_H
 #define KVSIDE_SHARING_H
@@ -15,6 +15,7 @@ extern "C" {
 
 #define KVS_TENANTS_MAX 255 /* Namespaces that have terms. */
 #define KVS_QUOTA_BYTES_MAX (UINT64_C(1) << 45)
+#define KVS_WEIGHT_PERCENT_MAX 1000000
 
 /* Bounds the bytes that the namespace takes, those being written included. At its quota it evicts its own objects, or
  * gets KVS_NO_ROOM. It is rounded up to 64, and 0 is no quota. */
@@ -23,6 +24,9 @@ KVS_API kvs_status kvs_set_quota(kvs_client* client, kvs_namespace* space, uint6
 KVS_API kvs_status kvs_set_ttl(kvs_client* client, kvs_namespace* space, uint32_t seconds);
 /* "low", "normal" or "high". Eviction takes the lowest that has an object to give. */
 KVS_API kvs_status kvs_set_priority(kvs_client* client, kvs_namespace* space, const char* priority);
+/* The compute that a hit saves for each byte, in percent of that in a namespace with no weight. Within a priority, the
+ * learned policy multiplies the hits that it expects by this. 0 and 100 are no weight. */
+KVS_API kvs_status kvs_set_weight(kvs_client* client, kvs_namespace* space, uint32_t percent);
 
 /* Keeps those of the keys that this node holds from eviction and expiry, until they are unpinned, removed or flushed.
  * A pin belongs to no session, and outlives a restart. pinned is NULL, or gets how many of the keys have one now.

@@ -339,6 +339,10 @@ class Client:
         """Eviction takes the lowest that has an object to give."""
         _native.set_priority(self._handle, handle_of(space), priority)
 
+    def set_weight(self, space: Namespace, percent: int | None) -> None:
+        """The compute that a hit saves for each byte, where a namespace with no weight has 100. Eviction goes by it."""
+        _native.set_weight(self._handle, handle_of(space), _limit(percent, "a weight"))
+
     def pin(self, space: Namespace, keys: Iterable[Key]) -> int:
         """Keeps the keys from eviction and expiry, also after this client ends. Counts those that this node holds."""
         return _native.pin_keys(self._handle, handle_of(space), keys)

@@ -365,6 +365,7 @@ std::array methods{
     def<set_term<uint64_t, kvs_set_quota>>("set_quota"),
     def<set_term<uint32_t, kvs_set_ttl>>("set_ttl"),
     def<set_term<const char*, kvs_set_priority>>("set_priority"),
+    def<set_term<uint32_t, kvs_set_weight>>("set_weight"),
     def<flush>("flush"),
     def<entries>("entries"),
     def<report>("report"),

@@ -300,6 +300,10 @@ kvs_status kvs_set_priority(kvs_client* client, kvs_namespace* space, const char
   return guarded([&] { set_term(usable(client), "priority", space, 0, &need(priority, "the priority")); });
 }
 
+kvs_status kvs_set_weight(kvs_client* client, kvs_namespace* space, uint32_t percent) {
+  return guarded([&] { set_term(usable(client), "weight", space, percent, ""); });
+}
+
 kvs_status kvs_pin(kvs_client* client, kvs_namespace* space, const kvs_bytes* keys, size_t key_count, size_t* pinned) {
   return guarded(
       [&] { call_for_count(usable(client), request_in("pin", space, need(keys, key_count, "keys")), pinned); });

@@ -100,7 +100,8 @@ struct TenantRecord {
   uint16_t name_size;
   uint32_t seal;                       // Of the name.
   std::array<uint64_t, kTerms> terms;  // Counts, as in the header.
-  std::array<char, 32> spare;
+  uint64_t weight;  // A count too. Anything else stands for 0, since release 0.1.0 does not write it.
+  std::array<char, 24> spare;
   std::array<char, KVS_NAMESPACE_BYTES_MAX> name_bytes;
 
   [[nodiscard]] std::string_view name() const { return {name_bytes.data(), name_size}; }

@@ -25,7 +25,7 @@ class Requests {
                              "ready",  "receive", "cancel",   "cache",  "link",     "unlink", "role",    "survey",
                              "drain",  "resume",  "resume",   "resume", "destroy",  "mark",   "grant",   "unbind",
                              "time",   "clear",   "ping",     "close",  "remove",   "flush",  "list",    "events",
-                             "quota",  "ttl",     "priority", "pin",    "unpin",    "report", "log"};
+                             "quota",  "ttl",     "priority", "pin",    "unpin",    "report", "log",     "weight"};
     first_id_ += below(4) == 0 ? 1 : 0;
     Request request{.verb = one_of(below(3) != 0 ? kCommon : kRare),
                     .id = some_id(),
@@ -61,6 +61,8 @@ class Requests {
     request.sources = some_of(kQueues, 1);
     if (request.verb != "create" || request.queue == "group") request.places = some_of(places_, 1);
     if (request.verb == "quota") request.value = below(2) * 64 * kKiB;
+    if (request.verb == "weight") request.value = below(2) * 400;
+    if (request.verb == "reserve") request.optional = below(2) == 0;
     if (request.verb == "priority") request.name = "low";
     if (request.verb == "log") request.name = "error";
     if (request.verb == "clear") request.name = "a";

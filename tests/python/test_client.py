@@ -60,6 +60,17 @@ for key in derive_keys(range(1, 10), 4) + derive_keys([1, 2, 3, 4], 4, "tenant-a
         assert kvside.derive_keys(form, 16, b"salt") == expected
 
 
+def test_an_optional_put_is_declined_beside_objects_in_use(client, space):
+    hot, value = [f"hot{number}" for number in range(16)], bytes(1 << 20)
+    client.put(space, hot, [value] * len(hot))
+    for _ in range(4):
+        client.lock(space, hot).unlock()
+    assert client.put(space, ["new"], [value], optional=True) == [Status.DECLINED]
+    with client.reserve(space, ["hot0", "other"], [len(value)] * 2, optional=True) as room:
+        assert room.statuses == [Status.EXISTS, Status.DECLINED]
+    assert client.put(space, ["new"], [value]) == [Status.OK]
+
+
 def test_objects_are_stored_found_read_and_removed(client, space):
     values = [b"bytes", bytearray(b"more"), numpy.arange(6.0).reshape(2, 3), torch.ones(3, dtype=torch.bfloat16), b""]
     expected = [b"bytes", b"more", numpy.arange(6.0).tobytes(), b"\x80\x3f" * 3, b""]

@@ -43,6 +43,7 @@ def test_terms_and_pins(client, space):
     with pytest.raises(kvside.NoRoomError):
         client.put(space, ["large"], [bytes(2 << 20)])
     client.set_priority(space, "high")
+    client.set_weight(space, 250)
     with client.subscribe(space, changes_only=True) as subscription:
         client.set_ttl(space, 1)
         _, expired = islice(subscription, 2)
@@ -51,6 +52,7 @@ def test_terms_and_pins(client, space):
     assert client.unpin(space, ["pinned"]) == 1
     (row,) = client.report("namespaces")["namespaces"]
     assert [row[each] for each in ("bytes_quota", "ttl_ms", "priority", "bytes_pinned")] == [1 << 20, 0, "high", 0]
+    assert row["weight_percent"] == 250
     assert client.report()["expirations"] == 1
     with pytest.raises(kvside.InvalidError, match="above 0"):
         client.set_quota(space, 0)

@@ -73,6 +73,12 @@ TEST_F(HotStore, DeclinesNothingForTheSakeOfALowerPriority) {
   EXPECT_EQ(offer(store_->namespaces.open("urgent", ""), {"a"}), Statuses{KVS_OK});
 }
 
+TEST_F(HotStore, TakesWhatSavesEnoughMoreForEachByte) {
+  store_->objects.set_term("costly", Term::kWeightPercent, 10'000);
+  heat();
+  EXPECT_EQ(offer(store_->namespaces.open("costly", ""), {"a"}), Statuses{KVS_OK});
+}
+
 TEST_F(HotStore, DeclinesNothingForTheSakeOfWhatWasFlushed) {
   heat();
   store_->objects.flush(space_);

@@ -79,6 +79,34 @@ TEST_F(SharedStore, TheChainOfAnIdleNamespaceGoesWhicheverHasTheTerms) {
   }
 }
 
+TEST_F(SharedStore, OfTwoNamespacesWithLikeTrafficTheWeightierGetsMoreRoom) {
+  store_->objects.set_term("costly", Term::kWeightPercent, 400);
+  store_.restart(kUnits * kUnit);
+  std::mt19937_64 random(1);
+  for (size_t i = 0; i < 3000; ++i) {
+    for (const char* name : {"costly", "cheap"}) {
+      const NamespaceId space = open(name);
+      const Words keys{std::to_string(random() % (2 + random() % (2 * kUnits)))};
+      store_->lock({1, 1}, {.spaces = {&space, 1}, .keys = views(keys)}, 0);
+      store_->release({1, 1});
+      store_.put(space, keys, kUnit);
+    }
+  }
+  EXPECT_GT(count("costly"), 2 * count("cheap"));
+  EXPECT_GT(count("cheap"), 0);
+}
+
+TEST_F(SharedStore, AWeightThatWasNeverWrittenOrIsDamagedIsNone) {
+  set_quota("tenant", kUnits);
+  for (const uint64_t stored : {uint64_t{0}, uint64_t{400}, pack_count(KVS_WEIGHT_PERCENT_MAX + 1)}) {
+    store_.records().tenants[1].weight = stored;
+    store_.restart(kUnits * kUnit);
+    const Tenant& tenant = store_->namespaces.tenants[1];
+    EXPECT_EQ(tenant.weight_percent(), 100);
+    EXPECT_EQ(tenant.quota_bytes(), kUnits * kUnit);
+  }
+}
+
 TEST_F(SharedStore, TheLowestPriorityGoesFirstHoweverOld) {
   for (const char* name : {"high", "normal", "low"}) put(name, 80);
   set_priority("high", Priority::kHigh);
@@ -193,7 +221,8 @@ TEST_F(Sharing, ATenantWhoseOwnAreHeldGetsNoRoomEvenAfterAFlush) {
 TEST_F(Sharing, TermsAndPinsOutliveAKillAndAreReported) {
   tenant_.store({"prompt", "pinned", "other"}, 64 * kKiB);
   EXPECT_EQ(json_of(as_tenant({"pin", "prompt", "pinned"})).at("pinned"), 2);
-  for (const Words& words : {Words{"quota", "2m"}, {"ttl", "1"}, {"priority", "low"}}) json_of(as_tenant(words));
+  for (const Words& words : {Words{"quota", "2m"}, {"ttl", "1"}, {"priority", "low"}, {"weight", "350"}})
+    json_of(as_tenant(words));
   sidecar_.restart();
   // A lookup is no request, so the sidecar's own timer has to do this.
   EXPECT_TRUE(eventually([&] { return tenant_.lookup({"other"}) == 0; }));
@@ -203,6 +232,7 @@ TEST_F(Sharing, TermsAndPinsOutliveAKillAndAreReported) {
   EXPECT_EQ(shown.at("bytes_quota"), 2 * kMiB);
   EXPECT_EQ(shown.at("ttl_ms"), 1000);
   EXPECT_EQ(shown.at("priority"), "low");
+  EXPECT_EQ(shown.at("weight_percent"), 350);
   EXPECT_EQ(shown.at("bytes_pinned"), 128 * kKiB);
 
   json_of(as_tenant({"ttl", "none"}));
@@ -213,7 +243,8 @@ TEST_F(Sharing, TermsAndPinsOutliveAKillAndAreReported) {
   tenant_.flush();
   EXPECT_EQ(sidecar_.stat("bytes_pinned"), 0);
   EXPECT_EQ(row().at("priority"), "low");
-  for (const Words& words : {Words{"quota", "none"}, {"priority", "normal"}}) json_of(as_tenant(words));
+  for (const Words& words : {Words{"quota", "none"}, {"priority", "normal"}, {"weight", "100"}})
+    json_of(as_tenant(words));
   EXPECT_TRUE(row().is_null());
 }
 
@@ -223,6 +254,9 @@ TEST_F(Sharing, WrongUseIsRefusedByName) {
     EXPECT_TRUE(fails(as_tenant({"ttl", time}), 2, "whole seconds"));
   }
   EXPECT_TRUE(fails(as_tenant({"priority", "urgent"}), 2, "low, normal or high"));
+  for (const char* weight : {"0", "1.5", "", "1000001"})
+    EXPECT_TRUE(fails(as_tenant({"weight", weight}), 2, "percentage"));
+  EXPECT_EQ(kvs_set_weight(tenant_.get(), tenant_.space(), UINT32_MAX), KVS_LIMIT);
   EXPECT_EQ(kvs_set_quota(tenant_.get(), tenant_.space(), UINT64_MAX), KVS_LIMIT);
   EXPECT_EQ(Wire(sidecar_).ask({.verb = "quota", .value = 1}).status, KVS_INVALID);
   EXPECT_TRUE(row().is_null());

@@ -118,14 +118,14 @@ std::vector<Slot> SimulatedCache::cached_prefix(std::span<const uint32_t> chain)
 }
 
 bool SimulatedCache::decline(std::span<const uint32_t> rest, uint32_t missing, Slot anchor, uint32_t chain_id) {
-  const auto offer = [&](uint32_t block) {
-    return Offer{.identity = identity_of(block), .parent = anchor, .batch_size = missing};
+  const auto candidate = [&](uint32_t block) {
+    return Candidate{.identity = identity_of(block), .parent = anchor, .batch_size = missing};
   };
   rest = rest.subspan(free_.size());
   const Slot victim = eviction_->victim(chain_id);
-  if (victim == kNoSlot || !eviction_->declines(offer(rest.front()), victim)) return false;
+  if (victim == kNoSlot || !eviction_->declines(candidate(rest.front()), kNoTenant, victim)) return false;
   for (const uint32_t block : rest) {
-    if (!holds(block)) eviction_->pass_over(offer(block));
+    if (!holds(block)) eviction_->pass_over(candidate(block));
   }
   return true;
 }

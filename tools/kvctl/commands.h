@@ -135,6 +135,7 @@ int run_top(const Arguments& arguments);
 int run_quota(const Arguments& arguments);
 int run_ttl(const Arguments& arguments);
 int run_priority(const Arguments& arguments);
+int run_weight(const Arguments& arguments);
 int run_pin(const Arguments& arguments);
 int run_unpin(const Arguments& arguments);
 

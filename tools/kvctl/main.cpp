@@ -63,6 +63,8 @@ constexpr std::array kCommands{
             "kvctl -n llama-8b ttl 3600"},
     Command{"priority", "low|normal|high", 1, 1, run_priority, "Have a namespace evicted before the others, or after",
             "kvctl -n batch-jobs priority low"},
+    Command{"weight", "PERCENT", 1, 1, run_weight, "Say how much compute a namespace's hits save for each byte",
+            "kvctl -n llama-70b weight 350"},
     Command{"pin", "KEY...", 1, kMany, run_pin, "Keep objects from eviction and expiry",
             "kvctl pin chunk-0 chunk-1\n  kvctl ls --pinned"},
     Command{"unpin", "KEY...", 1, kMany, run_unpin, "Let objects be evicted and expire again",

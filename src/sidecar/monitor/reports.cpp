@@ -41,7 +41,8 @@ Json namespaces(const NodeParts& node) {
                     {"bytes_pinned", usage.bytes_pinned},
                     {"bytes_quota", tenant.quota_bytes()},
                     {"ttl_ms", tenant.ttl_seconds() * 1000},
-                    {"priority", kPriorityNames.at(tenant.term(Term::kPriority))}});
+                    {"priority", kPriorityNames.at(tenant.term(Term::kPriority))},
+                    {"weight_percent", tenant.weight_percent()}});
   }
   return {{"namespaces", std::move(rows)}, {"truncated", text > kNamespaceTextShown}};
 }

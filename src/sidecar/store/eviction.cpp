@@ -287,7 +287,7 @@ void Eviction::choose(Contest& contest, bool by_worth) {
       if (queue[kOld] == kNoSlot) continue;
       for (const End end : {kOld, kYoung}) {
         const Slot slot = queue[end];
-        const float worth = by_worth ? model_.worth(wait_of(slot)) : 0;
+        const float worth = by_worth ? worth_of(slot) : 0;
         if (!least || worth < least_worth || (worth == least_worth && objects_[slot].use.last_use < least->last_use)) {
           least = {pool, kind, end, objects_[slot].use.last_use};
           least_worth = worth;

@@ -28,7 +28,7 @@ struct Arrival {
 };
 
 // An object that a client can do without.
-struct Offer {
+struct Candidate {
   uint64_t identity = 0;  // As in Arrival.
   uint64_t size = 0;
   Slot parent = kNoSlot;        // Its nearest ancestor that is live.
@@ -61,6 +61,8 @@ class Eviction {
 
   // Enters the pool at this priority, or with none withdraws it.
   void rank(TenantId pool, std::optional<Priority> priority);
+  // What a hit in this pool saves for each byte. At first that is 1 in every pool.
+  void weigh(TenantId pool, float weight) { pools_[pool].weight = weight; }
   // Picks the pool before add() or restore(); without this it is kNoTenant's.
   void assign(Slot slot, TenantId pool) { nodes_[slot].pool = pool; }
   // The same for a live object, which loses its place in the order.
@@ -95,8 +97,8 @@ class Eviction {
   // priority.
   Slot victim(uint32_t spared_chain, TenantId owner = kNoTenant);
   // These two are in eviction_admission.cpp. The second notes an object that was declined, as if it had come and gone.
-  [[nodiscard]] bool declines(const Offer& offer, Slot victim) const;
-  void pass_over(const Offer& offer);
+  [[nodiscard]] bool declines(const Candidate& candidate, TenantId pool, Slot victim) const;
+  void pass_over(const Candidate& candidate);
   // Objects that were stored or offered again after their eviction, not counting copies from peers.
   [[nodiscard]] uint64_t stored_again() const { return stored_again_; }
   [[nodiscard]] const ReuseModel& model() const { return model_; }
@@ -158,6 +160,7 @@ class Eviction {
   };
   struct Pool {
     size_t live = 0, nursery_size = 0;
+    float weight = 1;
     Queue nursery{};  // Just stored, and safe until nothing else is left.
     Queue parents{};  // Overdue and unpinned, but with children.
     Queue spares{}, condemned{};
@@ -166,6 +169,9 @@ class Eviction {
   };
 
   [[nodiscard]] Wait wait_of(Slot slot) const { return {nodes_[slot].kind, epoch_ - nodes_[slot].epoch}; }
+  [[nodiscard]] float worth_of(Slot slot) const {
+    return pools_[nodes_[slot].pool].weight * model_.worth(wait_of(slot));
+  }
   // The luck is the request's, so that a chain stays of one kind.
   [[nodiscard]] Kind after_reuse(Wait wait) const { return kinds::after_reuse(wait.kind, wait.age, luck_); }
   Kind classify(Slot parent, const Arrival& arrival);

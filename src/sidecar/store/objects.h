@@ -54,8 +54,8 @@ class Objects {
   // An orphan, and what is reserved as its descendant, is committed with no parent and goes first.
   Slot reserve(NamespaceId space, std::string_view key, uint64_t size, Slot parent, bool is_orphan = false);
   // These two are in objects_admission.cpp. Ask the first before reserve(), for an object that is optional.
-  bool declines(NamespaceId space, const Offer& offer);
-  void pass_over(const Offer& offer);
+  bool declines(NamespaceId space, const Candidate& candidate);
+  void pass_over(const Candidate& candidate);
   // Returns the object that has the key from now on: `slot`, or one that came first.
   Slot commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival);
   // Ends the writing of an object that no key is to find. It goes with its last pin.

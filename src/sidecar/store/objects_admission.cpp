@@ -3,24 +3,25 @@
 
 namespace kvside {
 
-bool Objects::declines(NamespaceId space, const Offer& offer) {
+bool Objects::declines(NamespaceId space, const Candidate& candidate) {
   // The objects of a flushed namespace are worth nothing, whatever the policy thinks of them.
-  if (!may_decline || unswept_ != 0 || offer.size > records_.capacity()) return false;
-  const uint64_t bytes = extent_bytes(offer.size);
+  if (!may_decline || unswept_ != 0 || candidate.size > records_.capacity()) return false;
+  const uint64_t bytes = extent_bytes(candidate.size);
   const TenantId id = namespaces_.usage(namespace_slot(space)).tenant;
   const Tenant& tenant = namespaces_.tenants[id];
   if (tenant.quota_bytes() != 0 && bytes > tenant.quota_bytes()) return false;
   const bool is_at_quota = exceeds_quota(tenant, bytes, 1);
   if (!is_at_quota && allocator_.fits(bytes) && totals_.records < records_.max_objects()) return false;
 
-  const Slot slot = victim({offer.parent != kNoSlot ? table_[offer.parent].chain : 0, is_at_quota ? id : kNoTenant});
+  const Slot slot =
+      victim({candidate.parent != kNoSlot ? table_[candidate.parent].chain : 0, is_at_quota ? id : kNoTenant});
   return slot != kNoSlot && namespaces_.tenants[eviction_.pool_of(slot)].priority() == tenant.priority() &&
-         eviction_.declines(offer, slot);
+         eviction_.declines(candidate, id, slot);
 }
 
-void Objects::pass_over(const Offer& offer) {
+void Objects::pass_over(const Candidate& candidate) {
   ++totals_.objects_declined;
-  eviction_.pass_over(offer);
+  eviction_.pass_over(candidate);
 }
 
 }  // namespace kvside

@@ -20,6 +20,7 @@ void Objects::set_term(std::string_view name, Term which, uint64_t value) {
   const bool had_terms = tenants[id].has_terms();
   tenants.set(id, which, value);
   eviction_.rank(id, tenants[id].priority());
+  eviction_.weigh(id, tenants[id].weight());
   if (had_terms != tenants[id].has_terms()) moving_cursor_ = 1;
 }
 
@@ -45,7 +46,10 @@ uint32_t Objects::ttl_seconds(Slot slot) const {
 }
 
 void Objects::restore_terms(std::span<const Slot> live) {
-  for (const auto& [name, id] : namespaces_.tenants.by_name()) eviction_.rank(id, namespaces_.tenants[id].priority());
+  for (const auto& [name, id] : namespaces_.tenants.by_name()) {
+    eviction_.rank(id, namespaces_.tenants[id].priority());
+    eviction_.weigh(id, namespaces_.tenants[id].weight());
+  }
   std::vector<std::pair<uint32_t, Slot>> by_use;
   for (const Slot slot : live) {
     uint32_t& used = table_[slot].used_unix_s;

@@ -149,18 +149,19 @@ Hold& Store::lease(HoldId id, std::vector<Slot> entries, size_t ranks, uint64_t 
 
 bool Store::declines(const Batch& batch, const PinnedEntries& entries, Reserve& progress) {
   const size_t key = progress.keys_done;
-  if (!progress.offer) {
-    Offer& first = progress.offer.emplace(Offer{.parent = batch.unchained ? kNoSlot : entries[key], .batch_size = 0});
+  if (!progress.candidate) {
+    Candidate& first =
+        progress.candidate.emplace(Candidate{.parent = batch.unchained ? kNoSlot : entries[key], .batch_size = 0});
     for (size_t entry = key + 1; entry < entries.size(); ++entry) first.batch_size += entries[entry] == kNoSlot ? 1 : 0;
     if (!batch.unchained && !batch.parent.empty() && first.parent == kNoSlot) {
       first.missing_parent = identity(batch.space, batch.parent);
     }
   }
-  Offer& offer = *progress.offer;
-  offer.identity = identity(batch.space, as_view(batch.keys[key]));
-  offer.size = batch.sizes[key];
-  progress.is_declined = progress.is_declined || objects.declines(batch.space, offer);
-  if (progress.is_declined) objects.pass_over(offer);
+  Candidate& candidate = *progress.candidate;
+  candidate.identity = identity(batch.space, as_view(batch.keys[key]));
+  candidate.size = batch.sizes[key];
+  progress.is_declined = progress.is_declined || objects.declines(batch.space, candidate);
+  if (progress.is_declined) objects.pass_over(candidate);
   return progress.is_declined;
 }
 

@@ -65,8 +65,8 @@ class Store {
   bool join_slice(HoldId original, PinnedEntries& entries);
   struct Reserve {
     size_t keys_done = 0;
-    std::optional<Offer> offer;  // What the keys of an optional batch have in common.
-    bool is_declined = false;    // From the first new key that has no entry.
+    std::optional<Candidate> candidate;  // What the keys of an optional batch have in common.
+    bool is_declined = false;            // From the first new key that has no entry.
   };
   bool reserve_slice(const Batch& batch, PinnedEntries& entries, Reserve& progress);
   struct Commit {

@@ -16,6 +16,11 @@ bool is_whole_tenant(const TenantRecord& record) {
          count_of(record.terms[static_cast<size_t>(Term::kPriority)]) < kPriorityNames.size();
 }
 
+uint64_t weight_in(const TenantRecord& record) {
+  const uint64_t percent = count_of(record.weight);
+  return record.weight == pack_count(percent) && percent <= KVS_WEIGHT_PERCENT_MAX ? percent : 0;
+}
+
 }  // namespace
 
 Tenants::Tenants(Records& records) : table_(records.tenants) {
@@ -23,6 +28,7 @@ Tenants::Tenants(Records& records) : table_(records.tenants) {
     const TenantRecord& record = table_[number];
     if (is_whole_tenant(record) && !by_name_.contains(record.name())) {
       std::ranges::transform(record.terms, tenants_[number].terms.begin(), count_of);
+      tenants_[number].terms.back() = weight_in(record);
     } else if (record.state != State::kFree) {
       ++records.damaged;
     }
@@ -45,6 +51,7 @@ TenantId Tenants::create(std::string_view name) {
   std::ranges::copy(name, record.name_bytes.begin());
   record.seal = hash_bytes(name, 0);
   record.terms.fill(pack_count(0));
+  record.weight = pack_count(0);
   fault("tenant.filled");
   publish(record.state, State::kLive);
   by_name_.emplace(record.name(), number);
@@ -53,7 +60,7 @@ TenantId Tenants::create(std::string_view name) {
 
 void Tenants::set(TenantId id, Term which, uint64_t value) {
   const auto place = static_cast<size_t>(which);
-  publish(table_[id].terms[place], pack_count(value));
+  publish(which == Term::kWeightPercent ? table_[id].weight : table_[id].terms[place], pack_count(value));
   tenants_[id].terms[place] = value;
 }
 

@@ -15,17 +15,22 @@ constexpr TenantId kNoTenant = 0;
 enum class Priority : uint8_t { kNormal, kLow, kHigh };
 constexpr std::array<std::string_view, 3> kPriorityNames{"normal", "low", "high"};
 
-// The places in TenantRecord::terms.
-enum class Term : uint8_t { kQuotaUnits, kTtlSeconds, kPriority };
+// The places in TenantRecord::terms, and then its `weight`.
+enum class Term : uint8_t { kQuotaUnits, kTtlSeconds, kPriority, kWeightPercent };
+constexpr uint32_t kPlainWeightPercent = 100;
 
 struct Tenant {
   [[nodiscard]] uint64_t quota_bytes() const { return term(Term::kQuotaUnits) * kExtentAlignment; }
   [[nodiscard]] uint64_t ttl_seconds() const { return term(Term::kTtlSeconds); }
   [[nodiscard]] Priority priority() const { return static_cast<Priority>(term(Term::kPriority)); }
+  [[nodiscard]] uint64_t weight_percent() const {
+    return term(Term::kWeightPercent) != 0 ? term(Term::kWeightPercent) : kPlainWeightPercent;
+  }
+  [[nodiscard]] float weight() const { return static_cast<float>(weight_percent()) / kPlainWeightPercent; }
   [[nodiscard]] bool has_terms() const { return terms != decltype(terms){}; }
   [[nodiscard]] uint64_t term(Term which) const { return terms[static_cast<size_t>(which)]; }
 
-  std::array<uint64_t, TenantRecord::kTerms> terms{};
+  std::array<uint64_t, TenantRecord::kTerms + 1> terms{};
   uint64_t records = 0, bytes = 0;      // In any state, and also from before a flush.
   uint64_t refused_bytes = UINT64_MAX;  // The least that found no room among its objects, until as much finds some.
 };

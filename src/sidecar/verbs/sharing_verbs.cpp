@@ -34,6 +34,13 @@ Reply set_priority(Store& store, const Request& request) {
   return set_term_of(store, request, Term::kPriority, found - kPriorityNames.begin());
 }
 
+Reply set_weight(Store& store, const Request& request) {
+  if (request.value > KVS_WEIGHT_PERCENT_MAX) {
+    throw Error(KVS_LIMIT, "a weight of {} percent is past the limit of {}", request.value, KVS_WEIGHT_PERCENT_MAX);
+  }
+  return set_term_of(store, request, Term::kWeightPercent, request.value != kPlainWeightPercent ? request.value : 0);
+}
+
 // Past the limit it pins nothing, so it takes back what its earlier slices did.
 Sliced on_pin(const NodeParts& node, const Request& request, Caller caller) {
   const std::array spaces{node.store.find_space(request)};
@@ -81,6 +88,7 @@ void add_sharing_verbs(const NodeParts& node) {
   add("quota", set_quota);
   add("ttl", set_ttl);
   add("priority", set_priority);
+  add("weight", set_weight);
   serve(node, "pin", on_pin);
   serve(node, "unpin", on_unpin);
 }

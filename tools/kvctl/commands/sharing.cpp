@@ -47,6 +47,20 @@ int run_priority(const Arguments& arguments) {
   return kExitDone;
 }
 
+int run_weight(const Arguments& arguments) {
+  const std::string& text = arguments.operands[0];
+  uint32_t percent = 0;
+  const char* const end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, percent).ptr != end || percent == 0 || percent > KVS_WEIGHT_PERCENT_MAX) {
+    throw kvside::Error(KVS_INVALID, "weight takes a whole percentage from 1 to {}, where 100 is the default, not '{}'",
+                        KVS_WEIGHT_PERCENT_MAX, text);
+  }
+  const Connection connection(arguments.endpoint);
+  check(kvs_set_weight(connection.client(), connection.space(), percent));
+  confirm(arguments.style, {{"weight_percent", percent}}, fmt::format("the weight is {}%", percent));
+  return kExitDone;
+}
+
 int run_pin(const Arguments& arguments) {
   const auto keys = parse_keys(arguments.operands);
   const Connection connection(arguments.endpoint);
