@@ -93,6 +93,44 @@ TEST_F(Replay, TakesATraceAsEditorsSaveIt) {
   }
 }
 
+TEST_F(Replay, ReadsGzipAndNamesItsDamage) {
+  const Sidecar node({"--size", "1MiB"});
+  const std::string zipped = run({"gzip"}, "{\"hash_ids\":[1,2]}\n{\"hash_ids\":[1,2,3]}\n").out;
+  EXPECT_TRUE(fails(replay(scratch_.write("trace", zipped.substr(0, zipped.size() - 6)), {&node}), 2, "cut short"));
+  std::string damaged = zipped;
+  damaged[damaged.size() - 6] ^= 1;
+  EXPECT_TRUE(fails(replay(scratch_.write("trace", damaged), {&node}), 2, "damaged"));
+  EXPECT_EQ(json_of(replay(scratch_.write("trace", zipped), {&node})).at("recomputed_blocks"), 3);
+}
+
+TEST_F(Replay, KeepsASessionOnOneNode) {
+  const Sidecar a({"--size", "1MiB"}), b({"--size", "1MiB"});
+  const auto by_session = [&](const std::string& text) {
+    return run({program("kvctl"), "--json", "replay", scratch_.write("trace", text), "--block-size", "4KiB", "--route",
+                "session", "--node", a.dir(), "--node", b.dir()});
+  };
+  EXPECT_TRUE(fails(by_session(R"({"hash_ids":[1]})"), 2, "line 1: --route session needs"));
+  const Outcome outcome = by_session(R"({"session":"x","hash_ids":[1]}
+                                        {"session":"x","hash_ids":[1,2]}
+                                        {"session":4,"hash_ids":[3]})");
+  EXPECT_EQ(json_of(outcome).at("hit_blocks"), 1);
+  EXPECT_EQ(a.stat("objects"), 2);
+  EXPECT_EQ(b.stat("objects"), 1);
+}
+
+TEST_F(Replay, TheCurveOfSeveralNodesSharesTheCapacityAmongThem) {
+  const std::string trace = generate("agents");
+  const auto curve = [&](const char* nodes) {
+    return run({program("kvctl"), "--json", "replay", trace, "--curve", "--nodes", nodes});
+  };
+  const nlohmann::json one = json_of(curve("1")).at("curve"), eight = json_of(curve("8")).at("curve");
+  ASSERT_EQ(one.size(), eight.size());
+  const size_t middle = one.size() / 2;
+  EXPECT_LT(eight[middle].at("lru"), one[middle].at("lru"));
+  EXPECT_EQ(eight[middle].at("belady"), one[middle].at("belady"));
+  EXPECT_TRUE(fails(curve("0"), 2, "--nodes"));
+}
+
 TEST_F(Replay, NamesABrokenLineAndStoresNothing) {
   const Sidecar node({"--size", "1MiB"});
   for (const char* broken : {R"({"hash_ids":[1,)", R"({"hash_ids":[-1]})", R"({"hash_ids":"1"})", "{}", "[1]"}) {

@@ -50,6 +50,7 @@ std::vector<std::string> request_seeds() {
   const std::vector<std::vector<Request>> endings{
       {{.verb = "priority", .name = "low", .namespaces = a},
        {.verb = "ttl", .namespaces = a, .value = 60},
+       {.verb = "weight", .namespaces = a, .value = 250},
        {.verb = "pin", .namespaces = a, .keys = list({"k0"})},
        {.verb = "quota", .namespaces = a, .value = 1},
        {.verb = "list", .namespaces = a, .pinned = true},

@@ -147,7 +147,7 @@ TEST_P(Keyed, APeerCannotAdministerAndAWithdrawnKeyCanAskNothing) {
   }
   far_.reload(new_key_line());
   for (const char* verb :
-       {"hello", "ping", "lock", "open", "renew", "unlock", "push", "progress", "forward", "follow", "recall"}) {
+       {"hello", "ping", "lock", "open", "renew", "unlock", "push", "progress", "forward", "follow", "recall", "spill", "copied"}) {
     EXPECT_EQ(ask(verb).status, KVS_DENIED) << verb;
   }
   EXPECT_EQ(far_.client->list(), Words{"k"});

@@ -31,6 +31,7 @@ enum Count : size_t {
   kFromDisk,
   kDiskDamage,
   kPushed,
+  kSpilled,
   kLayersPulled,
   kLayersPushed,
   kLookups,

@@ -25,6 +25,7 @@ constexpr std::array<const char*, kCounts> kCountNames{"sidecar kills",
                                                        "keys from disk",
                                                        "disk files damaged",
                                                        "keys pushed",
+"bytes spilled since the last kills",
                                                        "layers pulled",
                                                        "layers pushed",
                                                        "lookups",
@@ -265,6 +266,7 @@ class Soak {
       }
     }
     for (const Node& node : nodes_) expect_no_leak(node);
+    for (const Node& node : nodes_) board_.counts[kSpilled] += node.sidecar.stat("bytes_spilled");
     for (size_t worker = 0; worker < kNodes; ++worker) stop_worker(worker);
     for (size_t n = 0; n < kNodes; ++n) audit(board_, n, sites());
     for (size_t what = kWrongBytes; what < kCounts; ++what) {

@@ -1,0 +1,132 @@
+// What stays where sizes are mixed, and where a chain is longer than its room.
+#include <kvside_sharing.h>
+
+#include <deque>
+
+#include "support/bare_store.h"
+#include "support/disk_node.h"
+
+namespace kvside::test::placement {
+namespace {
+
+// Three models share 64 GiB, with no memory under it. Each turn of a conversation locks its prefix, and adds 400 MiB.
+class MixedModels {
+ public:
+  static constexpr uint64_t kArena = uint64_t{64} << 30U, kTurnBytes = 400 * kMiB;
+  static constexpr size_t kModels = 3;
+  using Sizes = std::array<uint64_t, kModels>;
+
+  explicit MixedModels(const Sizes& sizes) : sizes_(sizes) {}
+
+  // Holds a tenth of the arena for good, as stretches of 64 MiB at random places.
+  void hold_a_tenth() {
+    const NamespaceId space = store_->namespaces.open("held", "");
+    const Words keys = numbered("k", kArena / (64 * kMiB));
+    store_.put(space, keys, 64 * kMiB);
+    Words held;
+    std::ranges::sample(keys, std::back_inserter(held), static_cast<int>(keys.size() / 10), random_);
+    store_->lock({2, 1}, {.spaces = {&space, 1}, .keys = views(held), .each = true}, 0);
+  }
+
+  std::array<double, kModels> hit_ratios(size_t turns) {
+    std::array<double, kModels> hit{}, asked{};
+    std::array<std::vector<size_t>, kModels> lengths;  // In turns, of each conversation.
+    for (size_t turn = 0; turn < turns; ++turn) {
+      const size_t model = turn % kModels;
+      std::vector<size_t>& all = lengths[model];
+      size_t number = all.size() - std::min<size_t>(all.size(), random_() % 40);
+      if (number == all.size() || all[number] == 3) number = all.size(), all.push_back(0);
+      const size_t each = kTurnBytes / sizes_[model];
+      asked[model] += static_cast<double>(all[number] * each);
+      hit[model] += static_cast<double>(serve(model, numbered(fmt::format("{}.", number), ++all[number] * each)));
+    }
+    std::ranges::transform(hit, asked, hit.begin(), std::divides());
+    return hit;
+  }
+
+  size_t refused = 0;
+
+ private:
+  size_t serve(size_t model, const Words& keys) {
+    const NamespaceId space = store_->namespaces.open(std::to_string(model), "");
+    const std::vector<kvs_bytes> all = views(keys);
+    const std::vector<Slot>& entries = store_->lock({1, 1}, {.spaces = {&space, 1}, .keys = all}, 0).entries;
+    const size_t hits = std::ranges::find(entries, kNoSlot) - entries.begin(), rest = keys.size() - hits;
+    const std::string parent = hits != 0 ? keys[hits - 1] : "";
+    store_->reserve({1, 2}, {space, std::span(all).last(rest), std::vector(rest, sizes_[model]), parent}, 0);
+    refused += std::ranges::count(store_->commit({1, 2}, std::vector<uint64_t>(rest)), KVS_NO_ROOM);
+    store_->release({1, 1});
+    while (store_->holds.unpin_slice()) continue;
+    return hits;
+  }
+
+  Sizes sizes_;
+  BareStore store_{kArena, 1U << 21U, EvictionPolicy::kLru};
+  std::mt19937_64 random_{1};
+};
+
+TEST(Placement, ModelsOfAnySizesHitAsWithEqualOnesThoughATenthIsHeld) {
+  MixedModels equal({20 * kMiB, 20 * kMiB, 20 * kMiB}), mixed({40 * kKiB, 20 * kMiB, 400 * kMiB});
+  equal.hold_a_tenth();
+  mixed.hold_a_tenth();
+  const auto wanted = equal.hit_ratios(600), got = mixed.hit_ratios(600);
+  for (size_t model = 0; model < MixedModels::kModels; ++model) {
+    EXPECT_LT(wanted[model], 0.95);
+    EXPECT_GE(got[model], 0.95 * wanted[model]) << model;
+    fmt::print("{} {}\n", wanted[model], got[model]);
+  }
+  EXPECT_EQ(mixed.refused, 0);
+}
+
+constexpr size_t kBlock = 8 * kKiB, kFits = 128, kBatch = 8;
+
+// Saves the prompt as a chunked prefill does, once for each rank, and returns how much of it the worst rank then hits.
+size_t hits_after_saving(const std::deque<Client>& ranks, size_t blocks, bool awaits_disk = false) {
+  const Words keys = numbered("block", blocks);
+  for (size_t first = 0; first < blocks; first += kBatch) {
+    const Words batch(keys.data() + first, keys.data() + first + kBatch);
+    Words values;
+    for (const std::string& key : batch) values.push_back(pattern(key, kBlock));
+    for (const Client& rank : ranks) {
+      const kvs_status status = rank.put(batch, values, first != 0 ? keys[first - 1] : "");
+      EXPECT_TRUE(status == KVS_OK || status == KVS_NO_ROOM) << status;
+      if (awaits_disk) DiskNode::await_writes(rank);
+    }
+  }
+  size_t hits = blocks;
+  for (const Client& rank : ranks) hits = std::min(hits, rank.lookup(keys));
+  return hits;
+}
+
+std::deque<Client> ranks_on(const Sidecar& sidecar, size_t count) {
+  std::deque<Client> ranks;
+  for (size_t rank = 0; rank < count; ++rank) check(ranks.emplace_back(sidecar.dir()).use(fmt::format("rank{}", rank)));
+  return ranks;
+}
+
+class LongChain : public testing::TestWithParam<size_t> {};
+INSTANTIATE_TEST_SUITE_P(Placement, LongChain, testing::Values(160, 384));
+
+TEST_P(LongChain, KeepsWhatTheArenaHoldsOfItsStart) {
+  for (const size_t count : {1, 2}) {
+    const Sidecar sidecar({"--size", "1MiB"});
+    EXPECT_GE(hits_after_saving(ranks_on(sidecar, count), GetParam()), kFits / count - 2 * kBatch) << count;
+  }
+}
+
+TEST_P(LongChain, KeepsWhatTheQuotaHoldsOfItsStart) {
+  const Sidecar sidecar({"--size", "4MiB"});
+  const std::deque<Client> ranks = ranks_on(sidecar, 1);
+  check(kvs_set_quota(ranks[0].get(), ranks[0].space(), kFits * kBlock));
+  EXPECT_GE(hits_after_saving(ranks, GetParam()), kFits - kBatch);
+}
+
+TEST_P(LongChain, KeepsItsStartInMemoryAndAllOfItWithADisk) {
+  const DiskNode node;
+  const std::deque<Client> ranks = ranks_on(node, 1);
+  EXPECT_GE(hits_after_saving(ranks, GetParam(), true), kFits - 2 * kBatch);
+  for (const std::string& key : numbered("block", GetParam())) ASSERT_EQ(ranks[0].read(key), pattern(key, kBlock)) << key;
+}
+
+}  // namespace
+}  // namespace kvside::test::placement
