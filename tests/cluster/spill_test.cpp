@@ -57,7 +57,8 @@ class Pool : public testing::TestWithParam<bool> {
   std::deque<Sidecar> nodes_;
   std::deque<Client> clients_;
 };
-INSTANTIATE_TEST_SUITE_P(Spill, Pool, testing::Bool(), [](const auto& info) { return info.param ? "directory" : "list"; });
+INSTANTIATE_TEST_SUITE_P(Spill, Pool, testing::Bool(),
+                         [](const auto& info) { return info.param ? "directory" : "list"; });
 
 TEST_P(Pool, ABusyNodeHitsMoreThanItsOwnArenaHolds) {
   constexpr size_t kChains = 3 * kBlocksInArena / kChain / 2;

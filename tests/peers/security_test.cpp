@@ -146,8 +146,8 @@ TEST_P(Keyed, APeerCannotAdministerAndAWithdrawnKeyCanAskNothing) {
     EXPECT_TRUE(contains(std::string(ask(verb).error), "a peer cannot ask for")) << verb;
   }
   far_.reload(new_key_line());
-  for (const char* verb :
-       {"hello", "ping", "lock", "open", "renew", "unlock", "push", "progress", "forward", "follow", "recall", "spill", "copied"}) {
+  for (const char* verb : {"hello", "ping", "lock", "open", "renew", "unlock", "push", "progress", "forward", "follow",
+                           "recall", "spill", "copied"}) {
     EXPECT_EQ(ask(verb).status, KVS_DENIED) << verb;
   }
   EXPECT_EQ(far_.client->list(), Words{"k"});

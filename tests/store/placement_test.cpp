@@ -125,7 +125,8 @@ TEST_P(LongChain, KeepsItsStartInMemoryAndAllOfItWithADisk) {
   const DiskNode node;
   const std::deque<Client> ranks = ranks_on(node, 1);
   EXPECT_GE(hits_after_saving(ranks, GetParam(), true), kFits - 2 * kBatch);
-  for (const std::string& key : numbered("block", GetParam())) ASSERT_EQ(ranks[0].read(key), pattern(key, kBlock)) << key;
+  for (const std::string& key : numbered("block", GetParam()))
+    ASSERT_EQ(ranks[0].read(key), pattern(key, kBlock)) << key;
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "base/size.h"
 #include "bench/curve.h"
 #include "bench/rows.h"
+#include "kvctl/replay/workloads.h"
 #include "rig/process.h"
 
 namespace kvside::bench {

@@ -212,9 +212,9 @@ std::string mask(const std::string& word) { return word == "++" ? word + '\0' : 
 std::string unmask(const std::string& word) { return word.substr(0, word.find('\0')); }
 
 // An option may be given again, as after an alias, and is taken each time.
-void add_value(CLI::App& app, const std::string& flag, const std::string& type, const std::string& help,
-               const std::function<void(const std::string&)>& take) {
-  app.add_option(flag, help)->type_name(type)->take_all()->each([take](const std::string& word) {
+CLI::Option* add_value(CLI::App& app, const std::string& flag, const std::string& type, const std::string& help,
+                       const std::function<void(const std::string&)>& take) {
+  return app.add_option(flag, help)->type_name(type)->take_all()->each([take](const std::string& word) {
     take(unmask(word));
   });
 }

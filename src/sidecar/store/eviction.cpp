@@ -154,7 +154,9 @@ void Eviction::use(std::span<const Slot> slots, bool by_peer) {
     // Neighbours in a chain mostly share their history, and the model hears of them together.
     const Wait wait = wait_of(*next);
     // Only this node's own clients make an object hot.
-    const Kind kind = !learns_ ? 0 : by_peer && !is_hot(wait) ? kinds::after_reuse(kinds::kPulled, wait.age, 0) : after_reuse(wait);
+    const Kind kind = !learns_                   ? 0
+                      : by_peer && !is_hot(wait) ? kinds::after_reuse(kinds::kPulled, wait.age, 0)
+                                                 : after_reuse(wait);
     uint32_t count = 0;
     for (; next != slots.end() && *next != kNoSlot && wait_of(*next) == wait; ++next, ++count) {
       if (is_in_front(*next)) recall(*next);
