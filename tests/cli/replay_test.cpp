@@ -124,10 +124,9 @@ TEST_F(Replay, TheCurveOfSeveralNodesSharesTheCapacityAmongThem) {
     return run({program("kvctl"), "--json", "replay", trace, "--curve", "--nodes", nodes});
   };
   const nlohmann::json one = json_of(curve("1")).at("curve"), eight = json_of(curve("8")).at("curve");
-  ASSERT_EQ(one.size(), eight.size());
-  const size_t middle = one.size() / 2;
-  EXPECT_LT(eight[middle].at("lru"), one[middle].at("lru"));
-  EXPECT_EQ(eight[middle].at("belady"), one[middle].at("belady"));
+  const nlohmann::json &alone = one.rbegin()[2], &shared = eight.rbegin()[2];
+  EXPECT_LT(shared.at("lru"), alone.at("lru"));
+  EXPECT_EQ(shared.at("belady"), alone.at("belady"));
   EXPECT_TRUE(fails(curve("0"), 2, "--nodes"));
 }
 

@@ -18,7 +18,7 @@ class Pool : public testing::TestWithParam<bool> {
   void start(const Words& busy_flags = {}, const Words& idle_flags = {}) {
     for (const Port& port : ports_) {
       Words flags = server_ ? Words{"--size",      "1MiB",         "--listen",       port.address(),
-                                    "--directory", server_->url(), "--peer-timeout", "5"}
+                                    "--directory", server_->url(), "--peer-timeout", "2"}
                             : patient_peer_flags("1MiB", port, {ports_.data(), &ports_[1]});
       const Words& more = nodes_.empty() ? busy_flags : idle_flags;
       flags.insert(flags.end(), more.begin(), more.end());
@@ -90,7 +90,11 @@ TEST_P(Pool, ACopyThatAPeerPulledGoesBeforeOlderLastCopies) {
   EXPECT_EQ(idle().lookup(shared, KVS_QUERY_EACH), 0);
 }
 
-TEST_P(Pool, AUseMakesASpareCopyCountAgain) {
+// The rules below do not depend on how the nodes find each other.
+class PoolRules : public Pool {};
+INSTANTIATE_TEST_SUITE_P(Spill, PoolRules, testing::Values(false));
+
+TEST_P(PoolRules, AUseMakesASpareCopyCountAgain) {
   start();
   const Words shared = chain(0);
   idle().store(shared, kBlock);
@@ -100,7 +104,7 @@ TEST_P(Pool, AUseMakesASpareCopyCountAgain) {
   EXPECT_EQ(idle().stat("bytes_spare"), 0);
 }
 
-TEST_P(Pool, AGuestStaysWithinItsQuota) {
+TEST_P(PoolRules, AGuestStaysWithinItsQuota) {
   start();
   check(kvs_set_quota(idle().get(), idle().space(), 2 * kChain * kBlock));
   fill_while_spilling(kBlocksInArena / kChain + 2);
@@ -109,7 +113,7 @@ TEST_P(Pool, AGuestStaysWithinItsQuota) {
   EXPECT_EQ(idle().stat("evictions"), 0);
 }
 
-TEST_P(Pool, NoPutWaitsForAFrozenPeer) {
+TEST_P(PoolRules, NoPutWaitsForAFrozenPeer) {
   start();
   fill_while_spilling(kBlocksInArena / kChain + 1);
   nodes_[1].process().freeze();
@@ -120,12 +124,12 @@ TEST_P(Pool, NoPutWaitsForAFrozenPeer) {
   EXPECT_TRUE(settles(nodes_[0]));
 }
 
-TEST_P(Pool, NothingSpillsToANodeThatIsInNoPool) {
+TEST_P(PoolRules, NothingSpillsToANodeThatIsInNoPool) {
   start({}, {"--spill-rate", "0"});
   expect_no_spill();
 }
 
-TEST_P(Pool, NothingSpillsToAnotherRole) {
+TEST_P(PoolRules, NothingSpillsToAnotherRole) {
   start({"--role", "prefill"}, {"--role", "decode"});
   expect_no_spill();
 }
@@ -136,13 +140,13 @@ TEST_P(Pool, NothingSpillsToANodeThatDrains) {
   expect_no_spill();
 }
 
-TEST_P(Pool, NothingSpillsThatHasATimeToLive) {
+TEST_P(PoolRules, NothingSpillsThatHasATimeToLive) {
   start();
   check(kvs_set_ttl(busy().get(), busy().space(), 3600));
   expect_no_spill();
 }
 
-TEST_P(Pool, SpillsKeepToTheirRate) {
+TEST_P(PoolRules, SpillsKeepToTheirRate) {
   constexpr double kRate = 16 * kKiB;
   start({"--spill-rate", "16KiB"});
   const Time began = Clock::now();

@@ -73,7 +73,6 @@ TEST(Placement, ModelsOfAnySizesHitAsWithEqualOnesThoughATenthIsHeld) {
   for (size_t model = 0; model < MixedModels::kModels; ++model) {
     EXPECT_LT(wanted[model], 0.95);
     EXPECT_GE(got[model], 0.95 * wanted[model]) << model;
-    fmt::print("{} {}\n", wanted[model], got[model]);
   }
   EXPECT_EQ(mixed.refused, 0);
 }

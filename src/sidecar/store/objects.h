@@ -4,6 +4,7 @@
 // Invariant: a pinned record keeps its extent, and any other may move. A reserved or retiring record is always pinned.
 #pragma once
 
+#include <deque>
 #include <optional>
 
 #include "shm/allocator.h"
@@ -92,8 +93,8 @@ class Objects {
 
   // These three are in objects_chains.cpp. The first notes whether the last key of a batch has found no room.
   void note_end(NamespaceId space, std::string_view key, bool is_lost);
-  // Whether the key was lately refused, evicted or stored as an orphan, and no lock would find a chain through it.
-  [[nodiscard]] bool is_lost(NamespaceId space, std::string_view key) const;
+  // Whether no lock could hit a batch with this parent: the parent is lost, or of late another rank lost an ancestor.
+  bool is_cut_off(NamespaceId space, std::string_view parent);
   // Evicts the nearest ancestor that the disk has, and returns whether there was one.
   bool shed_ancestor(Slot child);
 
@@ -121,6 +122,9 @@ class Objects {
 
  private:
   static constexpr size_t kLostKeysMax = 16384;
+
+  // Whether the key was lately refused, evicted or stored as an orphan, and no lock would find a chain through it.
+  [[nodiscard]] bool is_lost(NamespaceId space, std::string_view key) const;
 
   // What may be evicted for a put.
   struct Victims {
@@ -181,6 +185,12 @@ class Objects {
   Totals totals_;
   std::vector<Slot> orphans_;  // Found at start-up in a state that needs a pin.
   std::vector<Slot> past_capacity_;
+  struct Cut {
+    NamespaceId space;
+    std::string key;
+  };
+  std::deque<Cut> cuts_;  // The lost parents of the latest batches.
+  unsigned batches_since_cut_ = 0;
   std::vector<uint64_t> lost_ = std::vector<uint64_t>(kLostKeysMax);  // Identities. A later one overwrites an earlier.
   uint64_t unswept_ = 0;                                              // Live objects of flushed namespaces.
   Slot sweep_cursor_ = 0;

@@ -9,6 +9,8 @@ namespace kvside {
 namespace {
 
 constexpr size_t kAncestorsSeenMax = 4096;
+// The ranks of a model store the same keys at about the same time. These bound how far apart they may be.
+constexpr size_t kCutsMax = 4, kCutBatches = 64, kCutAncestors = 256;
 
 }  // namespace
 
@@ -23,6 +25,23 @@ bool Objects::is_lost(NamespaceId space, std::string_view key) const {
   if (lost_[id % kLostKeysMax] != id) return false;
   const Slot slot = index_.find(space, key);
   return slot != kNoSlot ? eviction_.is_condemned(slot) : disk == nullptr || !disk->has(space, key);
+}
+
+bool Objects::is_cut_off(NamespaceId space, std::string_view parent) {
+  if (is_lost(space, parent)) {
+    if (cuts_.size() == kCutsMax) cuts_.pop_front();
+    cuts_.push_back({space, std::string(parent)});
+    batches_since_cut_ = 0;
+    return true;
+  }
+  if (++batches_since_cut_ > kCutBatches) cuts_.clear();
+  if (std::ranges::all_of(cuts_, [&](const Cut& cut) { return cut.space == space; })) return false;
+  Slot slot = index_.find(space, parent);
+  for (size_t seen = 0; slot != kNoSlot && seen < kCutAncestors; ++seen, slot = eviction_.parent_of(slot)) {
+    const auto is_here = [&](const Cut& cut) { return cut.key == table_[slot].key() && is_lost(cut.space, cut.key); };
+    if (std::ranges::any_of(cuts_, is_here)) return true;
+  }
+  return false;
 }
 
 // The child takes the ancestor's parent as its own, so the start still outlasts the tail.

@@ -170,8 +170,9 @@ bool Store::reserve_slice(const Batch& batch, PinnedEntries& entries, Reserve& p
   const Query query{.spaces = {&batch.space, 1}, .keys = batch.keys, .each = true};
   const size_t keys = batch.keys.size();
   if (batch.sizes.size() != keys) throw Error(KVS_INVALID, "there are {} sizes for {} keys", batch.sizes.size(), keys);
-  const bool is_orphan = !batch.unchained && !batch.parent.empty() && objects.is_lost(batch.space, batch.parent);
+  bool& is_orphan = progress.is_orphan;
   if (entries.size() == 0) {
+    is_orphan = !batch.unchained && !batch.parent.empty() && objects.is_cut_off(batch.space, batch.parent);
     entries.append(std::array{batch.parent.empty() || is_orphan ? kNoSlot : find(batch.space, batch.parent)}, keys + 1);
   } else {
     check_live(query.spaces);

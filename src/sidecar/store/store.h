@@ -65,6 +65,7 @@ class Store {
   bool join_slice(HoldId original, PinnedEntries& entries);
   struct Reserve {
     size_t keys_done = 0;
+    bool is_orphan = false;
     std::optional<Candidate> candidate;  // What the keys of an optional batch have in common.
     bool is_declined = false;            // From the first new key that has no entry.
   };
