@@ -207,7 +207,7 @@ TEST_F(Api, StructsMayGrowButNotAskForMore) {
   query_.struct_size = result_.struct_size = 0;
   EXPECT_TRUE(is_refused(kvs_lock(raw_, &query_, &id_), KVS_INVALID, "struct_size"));
   EXPECT_TRUE(is_refused(kvs_result(raw_, 1, 0, 0, &result_), KVS_INVALID, "struct_size"));
-  batch_.flags = 2;
+  batch_.flags = 1U << 31U;
   EXPECT_TRUE(is_refused(kvs_put(raw_, &batch_, keys_.data(), nullptr), KVS_INVALID, "flag"));
 }
 

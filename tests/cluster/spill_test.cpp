@@ -120,7 +120,7 @@ TEST_P(PoolRules, NoPutWaitsForAFrozenPeer) {
   const Client impatient(nodes_[0].dir(), 4000);
   for (size_t number = 100; number < 200; ++number) impatient.store(chain(number), kBlock);
   EXPECT_LE(impatient.stat("bytes_held"), kBlocksInArena / 8 * kBlock);
-  nodes_[1].stop(SIGKILL);
+  nodes_[1].process().thaw();
   EXPECT_TRUE(settles(nodes_[0]));
 }
 

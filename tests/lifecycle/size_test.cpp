@@ -106,11 +106,11 @@ TEST_F(Shrink, APinnedObjectMovesAndKeepsItsPin) {
 }
 
 TEST_F(Shrink, AnyMixOfSizesStaysWholeThroughKillsInTheMiddle) {
+  std::map<std::string, size_t> sizes;
   for (uint32_t seed = 0; seed < 8; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     std::mt19937 random(seed);
     restart_with("2MiB");
-    std::map<std::string, size_t> sizes;
     for (const std::string& key : numbered(fmt::format("{}/", seed), 60)) {
       client_.store({key}, sizes[key] = 1 + random() % (random() % 8 == 0 ? 300 * kKiB : 20 * kKiB));
     }

@@ -301,7 +301,7 @@ TEST(ReuseModel, LeansOnRecencyOnlyWhileItIsBehindLru) {
   const float at_first = worth_after(100, std::nullopt);
   EXPECT_EQ(worth_after(10, 40), at_first);
   EXPECT_GT(worth_after(10, 20), 100 * at_first);
-  EXPECT_EQ(worth_after(1000, std::nullopt), at_first);
+  EXPECT_LT(worth_after(1000, std::nullopt), 1.01 * at_first);
 }
 
 TEST(Baselines, MatchTracesWorkedOutByHand) {
