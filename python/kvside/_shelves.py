@@ -84,7 +84,7 @@ class Store:
         except _DownError:
             raise DeadlineError("the sidecar is down, so the cache was not cleared") from None
         space, cleared = client.namespace(name), client.namespace(CLEARED_NAMESPACE)
-        if client.flush(space):
+        if client.flush(space) or client.report()["listen"]:  # All of it may have spilled to peers.
             client.set_quota(cleared, client.report()["bytes_capacity"] // CLEARED_SHARE)
             client.set_priority(cleared, "high")
             client.put(cleared, [_mark(name)], [name.encode()], chained=False)

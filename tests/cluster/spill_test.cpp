@@ -2,6 +2,8 @@
 #include <kvside_cluster.h>
 #include <kvside_sharing.h>
 
+#include <future>
+
 #include "bench/simulated_cluster.h"
 #include "support/directory_server.h"
 
@@ -104,6 +106,42 @@ TEST_P(PoolRules, AUseMakesASpareCopyCountAgain) {
   EXPECT_EQ(idle().stat("bytes_spare"), 0);
 }
 
+TEST_P(PoolRules, OnlyWhatThePeerHasBecomesSpare) {
+  start();
+  const Words all = chain(0);
+  idle().store(all, kBlock);
+  ASSERT_TRUE(eventually([&] { return busy().lock({all[1], all[5], all[7]}).hits() == 3; }));
+  ASSERT_TRUE(eventually([&] { return idle().stat("bytes_spare") == 3 * kBlock; }));
+  idle().store(numbered("new", kBlocksInArena - kChain + 3), kBlock);
+  EXPECT_EQ(idle().lookup({all[0], all[2], all[3], all[4], all[6]}), 5);
+}
+
+TEST_P(PoolRules, TwoNodesThatPullFromEachOtherNeverBothGiveUpWhatTheyShare) {
+  start();
+  ASSERT_TRUE(eventually([&] { return kvctl(nodes_[0], {"where", "none"}).err.empty(); }));
+  for (size_t round = 0; round < 20; ++round) {
+    const auto prompt = [&](size_t node) {
+      Words keys = chain(round);
+      keys.push_back(fmt::format("tail{}.{}", round, node));
+      return keys;
+    };
+    for (const size_t node : {0, 1}) clients_[node].store(prompt(node), kBlock);
+    const auto prefetch = [&](size_t node) {
+      const Words keys = prompt(1 - node);
+      const std::vector<kvs_bytes> key_views = views(keys);
+      const kvs_query query = clients_[node].query(key_views);
+      check(kvs_prefetch(clients_[node].get(), &query));
+    };
+    auto other = std::async(std::launch::async, prefetch, 1);
+    prefetch(0);
+    other.get();
+    for (const Sidecar& node : nodes_) ASSERT_TRUE(settles(node));
+    for (const Sidecar& node : nodes_) kvctl(node, {"where", "none"});
+    EXPECT_LT(std::min(busy().stat("bytes_spare"), idle().stat("bytes_spare")), 2 * kBlock) << round;
+    for (const Client& client : clients_) client.flush();
+  }
+}
+
 TEST_P(PoolRules, AGuestStaysWithinItsQuota) {
   start();
   check(kvs_set_quota(idle().get(), idle().space(), 2 * kChain * kBlock));
@@ -146,6 +184,16 @@ TEST_P(PoolRules, NothingSpillsThatHasATimeToLive) {
   expect_no_spill();
 }
 
+TEST_P(PoolRules, AVictimTooLargeToSpillHoldsUpNoOther) {
+  start();
+  busy().store({"large"}, kBlocksInArena / 4 * kBlock);
+  EXPECT_TRUE(eventually([&, number = 0]() mutable {
+    busy().store(chain(number++), kBlock);
+    return busy().stat("bytes_spilled") != 0;
+  }));
+  EXPECT_EQ(idle().lookup({"large"}), 0);
+}
+
 TEST_P(PoolRules, SpillsKeepToTheirRate) {
   constexpr double kRate = 16 * kKiB;
   start({"--spill-rate", "16KiB"});
@@ -162,7 +210,8 @@ TEST(SpillVerbs, RefuseWhatIsMalformed) {
   Wire wire("tcp://" + port.address());
   const std::vector space{as_bytes("default")};
   EXPECT_TRUE(contains(std::string(wire.ask({.verb = "spill", .namespaces = space}).error), "one size"));
-  EXPECT_TRUE(contains(std::string(wire.ask({.verb = "copied", .namespaces = space}).error), "one key"));
+  const std::vector keys(4097, as_bytes("k"));
+  EXPECT_TRUE(contains(std::string(wire.ask({.verb = "copied", .namespaces = space, .keys = keys}).error), "at most"));
   EXPECT_EQ(wire.ask({.verb = "spill", .namespaces = space, .sizes = {1}, .role = "decode"}).status, KVS_DENIED);
 }
 

@@ -59,6 +59,12 @@ TEST_F(HotStore, DeclinesTheChildOfWhatItDeclinedThoughAVictimIsAtHand) {
   EXPECT_EQ(offer(space_, {"c"}, "never offered"), Statuses{KVS_OK});
 }
 
+TEST_F(HotStore, DeclinesNothingForTheSakeOfAnOrphan) {
+  heat();
+  store_->objects.eviction().condemn(store_->find(space_, "hot0"));
+  EXPECT_EQ(offer(space_, {"a"}), Statuses{KVS_OK});
+}
+
 TEST_F(HotStore, TakesWhatKeepsComingBack) {
   heat();
   int offers = 1;

@@ -103,12 +103,53 @@ std::deque<Client> ranks_on(const Sidecar& sidecar, size_t count) {
   return ranks;
 }
 
+// As an engine does before it computes, which tells the sidecar that these are the ranks of one model.
+void lock_together(const Sidecar& sidecar, const Words& ranks) {
+  const Client client(sidecar.dir());
+  std::vector<kvs_namespace*> spaces(ranks.size());
+  for (size_t rank = 0; rank < ranks.size(); ++rank)
+    check(kvs_open_namespace(client.get(), ranks[rank].c_str(), nullptr, &spaces[rank]));
+  const std::array keys{as_bytes("block0")};
+  kvs_query query = client.query(keys);
+  query.spaces = spaces.data();
+  query.space_count = spaces.size();
+  kvs_id lease = 0;
+  check(kvs_lock(client.get(), &query, &lease));
+  for (kvs_namespace* space : spaces) kvs_close_namespace(space);
+}
+
+TEST(Placement, ATenantAtItsQuotaDoesNotCutAnotherModelsPrompt) {
+  const Sidecar sidecar({"--size", "1MiB", "--eviction", "lru"});
+  churn(sidecar, kBlock);
+  const std::deque<Client> models = ranks_on(sidecar, 2);
+  check(kvs_set_quota(models[0].get(), models[0].space(), 2 * kBatch * kBlock));
+  hits_after_saving(models, 80);
+  EXPECT_EQ(models[1].lookup(numbered("block", 80)), 80);
+}
+
+TEST(Placement, AnOrphanGoesFirstUntilItsChainIsWholeAgain) {
+  for (const bool is_mended : {false, true}) {
+    const Sidecar sidecar({"--size", "1MiB", "--eviction", "lru"});
+    const Client client(sidecar.dir());
+    const Words start = numbered("block", 8), rest = numbered("block", 8, 8), all = numbered("block", 16);
+    client.store(start, kBlock);
+    churn(sidecar, kBlock);
+    client.remove(client.list());
+    client.store(numbered("cold", kFits - 16), kBlock);
+    client.store(rest, kBlock, start.back());
+    client.store(is_mended ? all : numbered("other", 8), kBlock);
+    client.store(numbered("new", 8), kBlock);
+    EXPECT_EQ(client.lookup(rest, KVS_QUERY_EACH), is_mended ? 8 : 0);
+  }
+}
+
 class LongChain : public testing::TestWithParam<size_t> {};
 INSTANTIATE_TEST_SUITE_P(Placement, LongChain, testing::Values(160, 384));
 
 TEST_P(LongChain, KeepsWhatTheArenaHoldsOfItsStart) {
   for (const size_t count : {1, 2}) {
     const Sidecar sidecar({"--size", "1MiB"});
+    lock_together(sidecar, numbered("rank", count));
     EXPECT_GE(hits_after_saving(ranks_on(sidecar, count), GetParam()), kFits / count - 2 * kBatch) << count;
   }
 }

@@ -67,6 +67,13 @@ def test_the_release_is_another_program(new_node):
     assert node.json(OLD, "stats")["version"] not in subprocess.check_output([OLD / "kvctl", "--version"], text=True)
 
 
+def as_far_as(old, new):
+    """`new` without the fields that `old` lacks, since a report may gain some."""
+    if isinstance(old, dict):
+        return {name: as_far_as(value, new[name]) for name, value in old.items()}
+    return [as_far_as(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
+
+
 @pytest.mark.parametrize("event", ["kill", "stop", "reboot"])
 def test_an_arena_a_disk_tier_and_a_queue_open_whole(new_node, tmp_path, event):
     node, disk = new_node(), ("--disk", tmp_path / "disk", "--disk-size", "64MiB")
@@ -94,7 +101,7 @@ def test_an_arena_a_disk_tier_and_a_queue_open_whole(new_node, tmp_path, event):
         shutil.rmtree(node.dir)
     node.start(NEW, *disk)
 
-    assert [node.json(NEW, *words) for words in listings] == before
+    assert [as_far_as(old, node.json(NEW, *words)) for old, words in zip(before, listings, strict=True)] == before
     assert node.json(NEW, "stats")["objects"] == (0 if event == "reboot" else stats["objects"])
     for number in range(0 if event == "reboot" else 3):
         shown = node.ctl(NEW, "queue", "recv", "requests", "--", "sh", "-c", 'echo $KVSIDE_KEYS; cat "$KVCTL_HEADER"')

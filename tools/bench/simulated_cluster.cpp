@@ -56,7 +56,13 @@ size_t SimulatedCluster::pull(Node& node, std::span<const uint32_t> chain, size_
     peer.cache.use_each(missing, true);
     const auto last =
         std::find_if(missing.rbegin(), missing.rend(), [&](uint32_t one) { return peer.cache.holds(one); });
-    if (last != missing.rend()) peer.cache.eviction().copied(peer.cache.slot_of(*last), prefix.size());
+    if (last == missing.rend()) continue;
+    std::vector<Slot> copies;
+    for (const uint32_t block : prefix) {
+      if (peer.cache.holds(block)) copies.push_back(peer.cache.slot_of(block));
+      if (block == *last) break;
+    }
+    peer.cache.eviction().copied(copies);
   }
   totals_.pulled += missing.size();
   return prefix.size();

@@ -61,7 +61,8 @@ Front::Space Spiller::space() const {
 bool Spiller::may_spill(Slot slot) const {
   const Objects& objects = store_.objects;
   const NamespaceRecord& space = *store_.namespaces.at(objects[slot].space);
-  return space.state == State::kLive && objects.ttl_seconds(slot) == 0 &&
+  return space.state == State::kLive && extent_bytes(objects[slot].size) <= objects.capacity() / kPinnedShare &&
+         objects.ttl_seconds(slot) == 0 &&
          (objects.disk == nullptr || !objects.disk->has(space.id, objects[slot].key()));
 }
 
@@ -97,10 +98,13 @@ void Spiller::take(const Request& request, const Caller& caller) {
 // A copy on a node of another role is no reason to drop this one: the two serve different engines.
 void Spiller::note_copies(const Request& request) {
   const std::vector<NamespaceId> spaces = store_.find_spaces(request);
-  if (request.keys.size() != 1) throw Error(KVS_INVALID, "copied names one key");
+  if (request.keys.size() > keys_per_slice(spaces.size()))
+    throw Error(KVS_LIMIT, "copied names at most {} objects", kEntriesPerSlice);
   if (!takes_from(request.role) || !pool_.has(request.session)) return;
-  for (const Slot slot : store_.find({spaces, request.keys, true})) {
-    if (slot != kNoSlot) eviction_.copied(slot, std::min<uint64_t>(request.value, keys_per_slice(spaces.size())));
+  for (const NamespaceId& space : spaces) {
+    std::vector<Slot> chain = store_.find({{&space, 1}, request.keys, true});
+    std::erase(chain, kNoSlot);
+    eviction_.copied(chain);
   }
 }
 
@@ -261,19 +265,20 @@ bool Spiller::land(Flight& flight, Time now) {
     if (is_unchanged(victim)) eviction_.make_spare(victim.slot);
   }
   if (outcome->status == KVS_OK) return flight.next < flight.victims.size();
-  if (const auto partner = std::ranges::find(partners_, flight.peer); partner != partners_.end())
-    rooms_[partner - partners_.begin()] = {};
   if (outcome->status != KVS_NO_ROOM)
     resting_[flight.peer.text()] = now + kTimeoutsRested * peers_.context.peer_timeout;
   return false;
 }
 
+// The peer counts as full until the next survey, or the same run would be chosen again at once.
 void Spiller::give_up(const Flight& flight) {
   std::vector<Slot> slots;
   for (const Victim& victim : std::span(flight.victims).subspan(flight.next)) {
     if (is_unchanged(victim)) slots.push_back(victim.slot);
   }
   eviction_.pardon(slots);
+  if (const auto partner = std::ranges::find(partners_, flight.peer); !slots.empty() && partner != partners_.end())
+    rooms_[partner - partners_.begin()] = {};
 }
 
 }  // namespace kvside

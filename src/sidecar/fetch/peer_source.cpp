@@ -119,13 +119,21 @@ void PeerSource::release(Time now) {
   if (state == State::kAsked || state == State::kLeased) link_->send({.verb = "unlock", .target = lease_id_}, now);
 }
 
-// A peek moves objects for another purpose, and a lock of each key by itself says nothing of the keys before.
+// A peek moves objects for another purpose, and a lock of each key by itself is no chain.
 void PeerSource::report_copies(size_t end, Time now) {
   const FetchGoal& goal = wanted_.goal;
   end = std::min(end, offered_end_);
   if (end == 0 || !peers_.is_in_pool || goal.query.peek || goal.query.each || goal.is_stale()) return;
-  Request report{
-      .verb = "copied", .keys = {wanted_.keys[end - 1]}, .role = peers_.role.name, .value = wanted_.first_key + end};
+  // The keys that this node had before the window are duplicates too.
+  const size_t ranks = goal.ranks(), last = wanted_.first_key + end;
+  size_t first = wanted_.first_key;
+  while (first != 0 && last - first < keys_per_slice(ranks) && goal.lease.origins[(first - 1) * ranks] == 0) --first;
+  const auto slots = std::span(goal.lease.entries).subspan(first * ranks, (last - first) * ranks);
+  if (std::ranges::count(slots, kNoSlot) != 0) return;
+  goal.fetches.store.objects.eviction().promise(slots);
+
+  const Keys keys = goal.query.keys.subspan(first, last - first);
+  Request report{.verb = "copied", .keys = {keys.begin(), keys.end()}, .role = peers_.role.name};
   for (const NamespaceId space : goal.query.spaces)
     report.namespaces.push_back(as_bytes(goal.fetches.store.namespaces[space].name()));
   link_->send(std::move(report), now);

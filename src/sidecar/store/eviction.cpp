@@ -132,11 +132,24 @@ void Eviction::restore(std::span<const Slot> slots) {
 
 void Eviction::adopt(Slot child, Slot parent) {
   if (parent == kNoSlot || objects_[parent].state != State::kLive || parent_of(child) != kNoSlot) return;
-  // Keys can come in any order, and a circle would never be evicted.
-  for (Slot above = parent; above != kNoSlot; above = parent_of(above), --steps_left_) {
-    if (above == child || steps_left_ == 0) return;
+  // Keys can come in any order, and a circle would never be evicted. The child has no parent, so it could only be the
+  // root.
+  Slot root = parent == adopted_ ? adopted_root_ : parent;
+  for (; parent_of(root) != kNoSlot; root = parent_of(root), --steps_left_) {
+    if (steps_left_ == 0) return;
   }
+  if (root == child) return;
   link_up(child, parent);
+  adopted_ = child;
+  adopted_root_ = root;
+}
+
+void Eviction::reclaim(Slot orphan, Slot parent) {
+  if (!is_condemned(orphan) || parent_of(orphan) != kNoSlot || is_condemned(parent)) return;
+  if (objects_[parent].state != State::kLive) return;
+  adopt(orphan, parent);
+  nodes_[orphan].end = kYoung;
+  shelter(orphan);
 }
 
 void Eviction::link_up(Slot child, Slot parent) {
@@ -181,6 +194,7 @@ void Eviction::remove(Slot slot, uint64_t identity) {
     if (forgotten) model_.abandon(*forgotten, 1);
   }
   --live_;
+  adopted_ = kNoSlot;
   const Slot parent = is_in_front(slot) ? kNoSlot : leave_parent(slot);
   unlink(slot);
   --pools_[std::exchange(nodes_[slot].pool, kNoTenant)].live;
@@ -340,14 +354,21 @@ void Eviction::make_spare(Slot slot) {
   reconsider(parent);
 }
 
-// An object that is held is in use here, and its user may be telling the peer the same at this moment. One with several
-// children is a prefix that many share.
-void Eviction::copied(Slot last, size_t count) {
-  const uint16_t space = objects_[last].space;
-  for (Slot slot = last; slot != kNoSlot && objects_[slot].space == space && count-- != 0; slot = parent_of(slot)) {
-    const Node& node = nodes_[slot];
-    if (node.kind == kSpare || node.pins != 0 || node.children > 1 || is_hot(wait_of(slot))) return;
-    make_spare(slot);
+void Eviction::promise(std::span<const Slot> slots) {
+  tick();
+  for (const Slot slot : slots) objects_[slot].use.last_use = now_;
+}
+
+// The peer's lock was the last use of the chain's end. An object that is held, or was used or promised since, may be
+// one that this node is telling the peer about at this moment. One with several other children is a prefix that many
+// share.
+void Eviction::copied(std::span<const Slot> chain) {
+  const uint64_t locked_at = chain.empty() ? 0 : objects_[chain.back()].use.last_use;
+  for (auto slot = chain.rbegin(); slot != chain.rend(); ++slot) {
+    const Node& node = nodes_[*slot];
+    if (node.kind == kSpare || node.pins != 0 || node.children > 1 || is_hot(wait_of(*slot))) return;
+    if (objects_[*slot].use.last_use > locked_at) return;
+    make_spare(*slot);
   }
 }
 

@@ -78,6 +78,8 @@ class Eviction {
   // Gives a live object that has no parent this one. link_up() is for a parent that is known to be no descendant.
   void adopt(Slot child, Slot parent);
   void link_up(Slot child, Slot parent);
+  // If the object is an orphan and this parent can be hit, it gets the parent and no longer goes first.
+  void reclaim(Slot orphan, Slot parent);
   [[nodiscard]] Slot parent_of(Slot slot) const;
   // Call while the object is still live. `identity` is as in Arrival if it was evicted, and 0 if it was removed.
   void remove(Slot slot, uint64_t identity);
@@ -115,8 +117,10 @@ class Eviction {
   void pardon(std::span<const Slot> slots);
   // A peer has taken the object over.
   void make_spare(Slot slot);
-  // A peer has copies of so many objects of the chain that ends in `last`. Those that are not hot here become spare.
-  void copied(Slot last, size_t count);
+  // A peer has pulled the last of these live objects, and has them all. Those that are not hot here become spare.
+  void copied(std::span<const Slot> chain);
+  // This node is about to tell a peer the same of these.
+  void promise(std::span<const Slot> slots);
   // A peer counts on this copy. It always changes the object's `last_use`.
   void take_over(Slot slot, uint64_t idle_us);
   // Takes an object and its ancestors out of the front, since it is to get a child.
@@ -219,7 +223,8 @@ class Eviction {
   uint64_t now_ = kFirstTime, clock_ = kFirstTime;
   uint32_t returned_ = 0;  // Objects of this request that had a ghost.
   uint32_t steps_left_ = 0;
-  unsigned luck_ = 0;  // Of this request: at least n with a chance of 1 in 2^n.
+  Slot adopted_ = kNoSlot, adopted_root_ = kNoSlot;  // So that a chain of adoptions walks up once.
+  unsigned luck_ = 0;                                // Of this request: at least n with a chance of 1 in 2^n.
   std::minstd_rand random_;
 };
 

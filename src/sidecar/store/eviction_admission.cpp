@@ -10,7 +10,7 @@ bool Eviction::declines(const Candidate& candidate, TenantId pool, Slot victim) 
   const std::optional<Wait> wait = ghosts_.find(candidate.identity, epoch_);
   const Kind kind =
       wait ? after_reuse(*wait) : kinds::of_new(nodes_[candidate.parent].kind, candidate.batch_size, false);
-  return worth_of(victim) > pools_[pool].weight * model_.worth({kind, 0});
+  return !is_in_front(victim) && worth_of(victim) > pools_[pool].weight * model_.worth({kind, 0});
 }
 
 // Its ghost lets the model learn whether it would have been hit, so a wrong refusal corrects itself.

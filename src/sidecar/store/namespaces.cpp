@@ -152,6 +152,7 @@ NamespaceId Namespaces::create(std::string_view name) {
   by_name_.emplace(record.name(), record.id);
   usage_[number].tenant = tenants.find(name);
   usage_[number].is_all_new = true;
+  usage_[number].first_rank = kNoNamespace;
   return record.id;
 }
 

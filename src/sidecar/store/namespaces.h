@@ -22,6 +22,7 @@ class Namespaces {
     uint64_t records = 0, bytes_taken = 0;  // In any state.
     uint64_t objects = 0;                   // Live.
     uint64_t bytes = 0, bytes_pinned = 0;
+    NamespaceId first_rank = kNoNamespace;  // Of the last request that named it among several.
     TenantId tenant = kNoTenant;
     bool is_on_disk = false;
     bool is_all_new = false;   // This run's clients have made all its objects. None came from a peer or an earlier run.

@@ -114,6 +114,7 @@ Slot Objects::reserve(NamespaceId space, std::string_view key, uint64_t size, Sl
             .size = size,
             .chain = spared_chain};
   std::ranges::copy(key, object.key_bytes.begin());
+  note_lost(space, key, false);
   object.seal = seal_of(object, space);
   fault("reserve.filled");
   publish(object.state, State::kReserved);

@@ -91,8 +91,8 @@ class Objects {
   // Does a bounded amount of that work, and returns whether more is left.
   bool sweep();
 
-  // These three are in objects_chains.cpp. The first notes whether the last key of a batch has found no room.
-  void note_end(NamespaceId space, std::string_view key, bool is_lost);
+  // These three are in objects_chains.cpp. The first notes that a key has found no room, or has found some.
+  void note_lost(NamespaceId space, std::string_view key, bool is_lost);
   // Whether no lock could hit a batch with this parent: the parent is lost, or of late another rank lost an ancestor.
   bool is_cut_off(NamespaceId space, std::string_view parent);
   // Evicts the nearest ancestor that the disk has, and returns whether there was one.

@@ -26,6 +26,7 @@ std::vector<NamespaceId> Store::open_spaces(const Request& request) {
   std::vector<NamespaceId> spaces;
   for (size_t rank = 0; rank < request.namespaces.size(); ++rank) {
     spaces.push_back(namespaces.open(as_view(request.namespaces[rank]), request.layout(rank)));
+    if (request.namespaces.size() > 1) namespaces.usage(namespace_slot(spaces.back())).first_rank = spaces.front();
   }
   return spaces;
 }
@@ -186,12 +187,11 @@ bool Store::reserve_slice(const Batch& batch, PinnedEntries& entries, Reserve& p
     if (entries[keys_done + 1] != kNoSlot || (batch.optional && declines(batch, entries, progress))) continue;
     const Slot slot = reserve_key(batch, entries, keys_done, is_orphan);
     if (slot == kNoSlot) {
-      objects.note_end(batch.space, as_view(batch.keys.back()), true);
+      objects.note_lost(batch.space, as_view(batch.keys.back()), true);
       return false;
     }
     entries.adopt(keys_done + 1, slot);
   }
-  if (keys_done == keys && keys != 0) objects.note_end(batch.space, as_view(batch.keys.back()), false);
   return keys_done < keys;
 }
 
@@ -266,8 +266,12 @@ bool Store::commit_slice(HoldId id, std::span<const uint64_t> checksums, Commit&
   for (const Slot slot : part) {
     const size_t key = statuses.size();
     statuses.push_back(slot != kNoSlot ? KVS_OK : hold.is_declined ? KVS_DECLINED : KVS_NO_ROOM);
-    if (!is_new(slot)) continue;
-    const Slot winner = objects.commit(slot, checksums[key], hold.about.unchained != 0 ? kNoSlot : hold.entries[key],
+    const Slot parent = hold.about.unchained != 0 ? kNoSlot : hold.entries[key];
+    if (!is_new(slot)) {
+      objects.eviction().reclaim(slot, parent);
+      continue;
+    }
+    const Slot winner = objects.commit(slot, checksums[key], parent,
                                        {.batch_size = new_objects, .ends_batch = key + 1 == slots.size()});
     if (winner == slot) continue;
     fault("commit.duplicate");
