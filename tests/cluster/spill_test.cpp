@@ -35,8 +35,10 @@ class Pool : public testing::TestWithParam<bool> {
   // Stores chains on the busy node, each once there is room that holds no last copy.
   void fill_while_spilling(size_t chains) {
     for (size_t number = 0; number < chains; ++number) {
-      ASSERT_TRUE(eventually([&] { return busy().stat("bytes_free") + busy().stat("bytes_spare") >= kChain * kBlock; }))
-          << number;
+      ASSERT_TRUE(eventually([&] {
+        return busy().stat("bytes_free") + busy().stat("bytes_spare") >= kChain * kBlock &&
+               busy().stat("bytes_held") == 0;
+      })) << number;
       busy().store(chain(number), kBlock);
     }
   }

@@ -133,7 +133,7 @@ TEST(Placement, AnOrphanGoesFirstUntilItsChainIsWholeAgain) {
     const Client client(sidecar.dir());
     const Words start = numbered("block", 8), rest = numbered("block", 8, 8), all = numbered("block", 16);
     client.store(start, kBlock);
-    churn(sidecar, kBlock);
+    client.store(numbered("filler", kFits), kBlock);
     client.remove(client.list());
     client.store(numbered("cold", kFits - 16), kBlock);
     client.store(rest, kBlock, start.back());

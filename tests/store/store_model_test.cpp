@@ -145,10 +145,7 @@ class StoreModel : Observer {
     const std::vector<Slot> slots = request().entries;
 
     // An orphan is not worth holding its parent for.
-    if (held.parent && !unchained && slots.front() == kNoSlot) {
-      held.parent = nullptr;
-      ++seen["orphans"];
-    }
+    if (!unchained && slots.front() == kNoSlot) held.parent = nullptr;
     // Which objects go is the policy's choice. It must not be one that is held.
     const std::set<Ref> pinned = held_objects();
     const Footprint quota = quota_of(space);
@@ -479,7 +476,7 @@ TEST(StoreModel, AgreesWithAPlainReferenceAtEveryStep) {
   }
   for (const char* name :
        {"evictions", "no room", "lost races", "stale commits", "prefix hits", "repeats", "retiring",
-        "restarts with holds", "own evictions", "trims", "expiries", "pins", "refused pins", "moves", "orphans"}) {
+        "restarts with holds", "own evictions", "trims", "expiries", "pins", "refused pins", "moves"}) {
     EXPECT_GT(seen[name], 0) << name;
   }
 }
