@@ -22,6 +22,17 @@ constexpr uint64_t kConfirmedBytesPerMessage = uint64_t{2} << 20U;
 constexpr uint64_t kPackBelowBytes = 192U << 10U;
 constexpr size_t kBuffersKept = 16;
 
+// The processor cannot foresee where a scattered piece lies, so each is fetched while the one before is summed.
+uint32_t checksum_of(const Pieces& pieces, uint32_t sum) {
+  constexpr size_t kLine = 64, kFetchedAhead = 4096;
+  for (size_t index = 0; index < pieces.size(); ++index) {
+    const std::string_view next = index + 1 < pieces.size() ? pieces[index + 1].substr(0, kFetchedAhead) : "";
+    for (size_t at = 0; at < next.size(); at += kLine) __builtin_prefetch(&next[at], 0, 2);
+    sum = checksum(pieces[index].data(), pieces[index].size(), sum);
+  }
+  return sum;
+}
+
 }  // namespace
 
 Serves::Serves(Messenger& messenger, std::span<const char> arena, Key key, bool demands_rdma,
@@ -197,9 +208,7 @@ void Serves::send_fragment(uint64_t channel, Serve& serve) {
     const Range piece = serve.take(end - serve.position);
     data.emplace_back(&arena_[piece.offset], piece.size);
   }
-  for (const std::string_view piece : std::span(data.data(), serve.wants_confirmation ? data.size() : 0)) {
-    serve.checksum = checksum(piece.data(), piece.size(), serve.checksum);
-  }
+  if (serve.wants_confirmation) serve.checksum = checksum_of(data, serve.checksum);
   Guard guard;
   if (data.size() > kPiecesMax) {
     const std::shared_ptr<Buffer> packed = spare_buffer();
