@@ -18,6 +18,9 @@ constexpr unsigned kChoicesMax = 64;
 // A choice compares the first pool, and in turn as many others as make up this number.
 constexpr unsigned kPoolsCompared = 8;
 
+// A search ahead of need passes so many parents and held objects. The next search goes on from there.
+constexpr size_t kPassedAheadMax = 16384;
+
 // One request may walk up so many ancestors.
 constexpr uint32_t kAdoptionSteps = 8192;
 
@@ -222,10 +225,11 @@ Slot Eviction::victim(uint32_t spared_chain, TenantId owner) {
   return kNoSlot;
 }
 
-Slot Eviction::victim_of(Contest& contest, uint32_t spared_chain) {
+Slot Eviction::victim_of(Contest& contest, uint32_t spared_chain, size_t passed_max) {
   const std::optional<Choice>& choice = contest.choice;
   if (std::exchange(contest.chosen_at, now_) != now_) contest.choice.reset();
-  for (unsigned choices = 0;;) {
+  for (unsigned choices = 0;; --passed_max) {
+    if (passed_max == 0) return kNoSlot;
     if (chosen(choice) == kNoSlot) choose(contest, learns_ && ++choices <= kChoicesMax);
     const Slot slot = choice ? chosen(choice) : newborn(contest);
     if (slot == kNoSlot) break;
@@ -320,7 +324,7 @@ void Eviction::choose(Contest& contest, bool by_worth) {
 Slot Eviction::next_to_condemn(Priority highest) {
   for (const Priority priority : {Priority::kLow, Priority::kNormal, Priority::kHigh}) {
     Contest& contest = by_priority_[static_cast<size_t>(priority)];
-    const Slot slot = contest.pools.empty() ? kNoSlot : victim_of(contest, 0);
+    const Slot slot = contest.pools.empty() ? kNoSlot : victim_of(contest, 0, kPassedAheadMax);
     if (slot != kNoSlot && nodes_[slot].children == 0) return slot;
     if (priority == highest) break;
   }

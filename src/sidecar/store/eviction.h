@@ -106,7 +106,7 @@ class Eviction {
   [[nodiscard]] const ReuseModel& model() const { return model_; }
   ReuseModel& model() { return model_; }
 
-  // The victim that would come after the front, from no higher priority than this, or kNoSlot.
+  // The victim that would come after the front, from no higher priority than this. kNoSlot if none is near.
   Slot next_to_condemn(Priority highest = Priority::kHigh);
   // For an object that can go. Returns its parent if that can go now and is at the end of its queue,
   // and kNoSlot otherwise.
@@ -184,7 +184,7 @@ class Eviction {
   void wean(Slot slot);
   void wean_overdue(const Pool& pool);
 
-  Slot victim_of(Contest& contest, uint32_t spared_chain);
+  Slot victim_of(Contest& contest, uint32_t spared_chain, size_t passed_max = SIZE_MAX);
   [[nodiscard]] Slot chosen(const std::optional<Choice>& choice) const;
   [[nodiscard]] Slot newborn(const Contest& contest) const;
   void choose(Contest& contest, bool by_worth);
