@@ -152,7 +152,12 @@ class Shelf:
         return self.identity.namespace
 
     def put(
-        self, items: Sequence[str], buffers: Sequence[Data], parent: str | None = None, chained: bool = True, optional: bool = False,
+        self,
+        items: Sequence[str],
+        buffers: Sequence[Data],
+        parent: str | None = None,
+        chained: bool = True,
+        optional: bool = False,
     ) -> list[bool]:
         """An item that is declined counts as stored, as one would that was evicted at once."""
         statuses: list[Status] = []

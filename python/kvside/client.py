@@ -107,7 +107,14 @@ class Client:
         return Namespace(self, name, layout)
 
     def put(
-        self, space: Namespace, keys: Iterable[Key], values: Iterable[Data], *, parent: Key = b"", chained: bool = True, optional: bool = False,
+        self,
+        space: Namespace,
+        keys: Iterable[Key],
+        values: Iterable[Data],
+        *,
+        parent: Key = b"",
+        chained: bool = True,
+        optional: bool = False,
     ) -> list[Status]:
         """Copies the values in, and gives OK or EXISTS for each. If one finds no room, those before it are stored.
 
@@ -118,10 +125,19 @@ class Client:
         return [STATUSES[each] for each in codes]
 
     def reserve(
-        self, space: Namespace, keys: Iterable[Key], sizes: Iterable[int], *, parent: Key = b"", chained: bool = True, optional: bool = False,
+        self,
+        space: Namespace,
+        keys: Iterable[Key],
+        sizes: Iterable[int],
+        *,
+        parent: Key = b"",
+        chained: bool = True,
+        optional: bool = False,
     ) -> Reservation:
         """Takes room to write the objects in place. It raises NoRoomError only if that leaves nothing to write."""
-        return Reservation(self, *_native.reserve(self._handle, handle_of(space), keys, parent, batch_flags(chained, optional), sizes))
+        return Reservation(
+            self, *_native.reserve(self._handle, handle_of(space), keys, parent, batch_flags(chained, optional), sizes)
+        )
 
     def lookup(
         self,

@@ -146,7 +146,9 @@ class Planner:
     no block.
     """
 
-    def __init__(self, geometry: Geometry, manager: KVCacheManager, unit_bytes: dict[int, int], may_be_declined: bool) -> None:
+    def __init__(
+        self, geometry: Geometry, manager: KVCacheManager, unit_bytes: dict[int, int], may_be_declined: bool
+    ) -> None:
         self.geometry, self.pool, self.may_be_declined = geometry, manager.block_pool, may_be_declined
         self.interval = geometry.checkpoint_interval(unit_bytes)
         # With no interval, vLLM offers the state at the end of each step.

@@ -170,7 +170,13 @@ class Worker:
             )
             try:
                 copy = device.save(
-                    space, save.objects.values(), blocks, group=group, parent=save.parent, optional=save.optional, lengths=lengths
+                    space,
+                    save.objects.values(),
+                    blocks,
+                    group=group,
+                    parent=save.parent,
+                    optional=save.optional,
+                    lengths=lengths,
                 )
                 copies.append((save, copy))
                 copy.commit()
