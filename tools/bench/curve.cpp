@@ -23,6 +23,8 @@ struct CurveSeries {
 
 template <EvictionPolicy kPolicy>
 size_t simulated_hits(const Requests& requests, size_t capacity_blocks, size_t nodes) {
+  // Only a node with no peers declines puts.
+  if (nodes == 1) return SimulatedCache(capacity_blocks, kPolicy).serve_all(requests.chains);
   return SimulatedCluster(nodes, capacity_blocks / nodes, kPolicy).serve_all(requests, nodes).hits;
 }
 

@@ -368,11 +368,12 @@ void Eviction::promise(std::span<const Slot> slots) {
 // share.
 void Eviction::copied(std::span<const Slot> chain) {
   const uint64_t locked_at = chain.empty() ? 0 : objects_[chain.back()].use.last_use;
-  for (auto slot = chain.rbegin(); slot != chain.rend(); ++slot) {
-    const Node& node = nodes_[*slot];
-    if (node.kind == kSpare || node.pins != 0 || node.children > 1 || is_hot(wait_of(*slot))) return;
-    if (objects_[*slot].use.last_use > locked_at) return;
-    make_spare(*slot);
+  for (size_t index = chain.size(); index-- > 0;) {
+    const Slot slot = chain[index];
+    const Node& node = nodes_[slot];
+    if (node.kind == kSpare || node.pins != 0 || node.children > 1 || is_hot(wait_of(slot))) return;
+    if (objects_[slot].use.last_use > locked_at) return;
+    make_spare(slot);
   }
 }
 
