@@ -14,7 +14,7 @@ constexpr uint64_t kKeptShareLeast = 32, kKeptShareMost = 2;
 // In turnovers of the cache.
 constexpr double kBurstMemory = 16, kVictimsMemory = 0.25;
 // A guest pushes out only what has been idle for so many times as long.
-constexpr uint64_t kMargin = 2;
+constexpr uint64_t kMargin = 4;
 constexpr uint64_t kRunShare = 2;
 // These bound the work of one call.
 constexpr size_t kRunObjectsMax = 4096, kVictimsSeenMax = 1024;
