@@ -315,7 +315,7 @@ TEST(Baselines, MatchTracesWorkedOutByHand) {
 TEST(Curve, AgreesWithARealSidecarAndIsPlotted) {
   const Scratch scratch;
   const std::string trace =
-      scratch.write("trace", run({program("kvctl"), "trace", "--requests", "600", "--workload", "agents"}).out);
+      scratch.write("trace", run({program("kvctl"), "trace", "--requests", "2000", "--workload", "agents"}).out);
   const std::string plot = scratch / "curve.svg";
   const nlohmann::json curve =
       json_of(run({program("kvctl"), "--json", "replay", trace, "--curve", "--plot", plot})).at("curve");
