@@ -303,6 +303,21 @@ def test_a_prefix_whose_loads_all_fail_is_tried_once(start, sidecar, neighbour):
     assert_nothing_is_held(engine, neighbour)
 
 
+def test_a_failed_load_of_most_of_the_engines_blocks_does_not_stop_the_engine(start, sidecar):
+    """vLLM 0.32 keeps blocks in reserve for the request, so a second load of it would never fit."""
+    engine, tokens = start(num_gpu_blocks_override=20), prompt(15 * BLOCK + 1)
+    engine.ask(tokens[:-BLOCK], 1)
+    with sidecar.connect() as client:
+        space = client.namespace(namespaces(client)[0])
+        before = set(client.entries(space))
+        answer = engine.ask(tokens, 1).tokens
+        (last,) = set(client.entries(space)) - before
+        client.remove(space, [last.key])
+        client.put(space, [last.key], [b"junk"], chained=False)
+    assert engine.ask(tokens, 1).tokens == answer
+    assert engine.counter("kvside_failed_loads") == 1
+
+
 def test_the_flag_may_name_the_module_too(start, sidecar):
     start().ask(PROMPT)
     flag = connector(sidecar) | {"kv_connector": "KvsideConnector", "kv_connector_module_path": "kvside.vllm"}

@@ -30,7 +30,6 @@ COMPRESSED = {"layers": ["compressed", "slidingmla", "ring", "mla"], "layout": "
 CONTEXT = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "heads": 1}
 CONTEXT |= {"hf_overrides": {"num_key_value_heads": 1}}
 
-LOADS_AGAIN = vllm.__version_tuple__ < (0, 36)  # A later vLLM asks no connector after a failed load.
 # Each needs a reason in docs/engines.md.
 REFUSED = """
     RSWASpec SinkFullAttentionSpec HiddenStateCacheSpec CrossAttentionSpec EncoderOnlyAttentionSpec HiSparseHotSpec
@@ -113,7 +112,7 @@ def test_the_end_of_an_answer_is_not_saved_after_a_sleep(start, sidecar):
     assert_nothing_is_held(engine, sidecar)
 
 
-def test_a_damaged_chunk_costs_only_what_follows_it(start, sidecar):
+def test_a_damaged_chunk_costs_one_prefill(start, sidecar):
     engine, tokens = start(**LONG), prompt(8 * CHUNK + 1)
     engine.ask(tokens[: 7 * CHUNK + 1], 1)
     with sidecar.connect() as client:
@@ -123,7 +122,7 @@ def test_a_damaged_chunk_costs_only_what_follows_it(start, sidecar):
         last = [each.key for each in set(client.entries(space)) - before]
         client.remove(space, last)
         client.put(space, last, [b"junk"] * len(last), chained=False)
-    assert engine.ask(tokens, 1).cached == 7 * CHUNK * LOADS_AGAIN
+    assert engine.ask(tokens, 1).cached == 0
     assert engine.ask(tokens, 1).cached == 8 * CHUNK
 
 
@@ -283,7 +282,7 @@ def test_workers_on_two_hosts_with_a_sidecar_each(start, sidecar, layers):
             assert [engine.ask(tokens, 1).cached for _ in range(2)] == [WHOLE, 10 * BLOCK]
             assert objects(sidecar) == objects(other) == 10 * (1 if layers == ["mla"] else 2)
             client.remove(space, [each.key for each in set(client.entries(space)) - before])
-        assert [engine.ask(tokens, 1).cached for _ in range(2)] == [WHOLE * LOADS_AGAIN, 10 * BLOCK]
+        assert [engine.ask(tokens, 1).cached for _ in range(2)] == [0, 10 * BLOCK]
         assert_nothing_is_held(engine, other)
 
 
@@ -297,6 +296,15 @@ def test_a_draft_models_kv_goes_by_the_tokens_that_follow(start, model, sidecar,
     assert (
         start(neighbour, **options).ask(PROMPT, 9, engine.ask(PROMPT, 1, PREFILL).params).cached == len(PROMPT) - ahead
     )
+
+
+def test_a_branch_at_a_blocks_end_loads_its_own_draft_kv_whatever_vllms_cache_has_mixed_up(start, model):
+    engine, other = (start(**drafting("eagle", model), **CACHED) for _ in range(2))
+    first, second = (prompt(2 * BLOCK) + [each] + prompt(4 * BLOCK, each) for each in (1, 2))
+    for each in first, second, second:
+        engine.ask(each, 1)
+    assert bool(engine.core.model_executor.workers[0].conceded) == (vllm.__version_tuple__ < (0, 36))
+    assert other.ask(second, 1).cached == WHOLE
 
 
 def test_another_draft_model_keeps_engines_apart(start, model, tmp_path_factory):

@@ -38,7 +38,7 @@ def start_oracle(model, transfer, **options):
         skip_tokenizer_init=True,
         **options,
     )
-    engine.core.model_executor.scheduler = engine.scheduler
+    engine.core.model_executor.follow(engine.scheduler)
     return engine
 
 

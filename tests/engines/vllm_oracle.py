@@ -155,6 +155,7 @@ class Work(NamedTuple):
     end: int
     known: int  # A draft layer's KV is wrong until it has seen the tokens that follow.
     is_new: bool  # The request has just got its blocks.
+    own_hit: int  # What vLLM's own prefix cache gave it.
 
 
 class Worker:
@@ -182,6 +183,7 @@ class Worker:
         self.pages = {name: tensor.numpy().view(np.uint32) for name, tensor in tensors.items()}
         self.rank, self.tensors, self.first_head = rank, tensors, rank % ranks * options["heads"] // ranks
         self.block, self.lookahead = config.cache_config.block_size, config.num_prefill_lookahead_tokens
+        self.hashes_ahead, self.conceded = hasattr(config, "num_hash_lookahead_tokens"), set()
 
     def get_model(self):
         return self.model
@@ -218,10 +220,20 @@ class Worker:
                 kind = name.rpartition(".")[2]
                 old, new = (self._states if kind == "mamba" else self._rows)(kind, work, np.array(table))
                 pages, (blocks, rows, hashes) = self.pages[name], old
-                is_right = np.array_equal(pages[blocks, :, rows], self._values(name, kind, hashes))
+                found, wanted = pages[blocks, :, rows], self._values(name, kind, hashes)
+                is_right = np.array_equal(found, wanted) or (kind == "draft" and self._concedes(work, found, wanted))
                 assert is_right or may_be_stale, f"wrong KV in {name}"
                 blocks, rows, hashes = new
                 pages[blocks, :, rows] = self._values(name, kind, hashes if is_right else ~hashes)
+
+    def _concedes(self, work, found, wanted):
+        """vLLM 0.32 names a block by its own tokens alone, so its cache mixes up blocks that only the next token tells
+        apart. A wrong row passes only if that cache was the first to hand it out, at the end of a block."""
+        wrong = {each: found[each].tobytes() + wanted[each].tobytes() for each in np.nonzero(found != wanted)[0]}
+        if work.is_new and not self.hashes_ahead:
+            ends = (each for each in wrong if each < work.own_hit and each % self.block >= self.block - self.lookahead)
+            self.conceded.update(map(wrong.get, ends))
+        return self.conceded.issuperset(wrong.values())
 
     def _values(self, name, kind, hashes):
         _, heads, _, width = self.pages[name].shape
@@ -278,7 +290,15 @@ class Oracle(Executor):
             self.cache_config.mamba_cache_mode = "align" if self.cache_config.enable_prefix_caching else "none"
         self.sequences, self.workers, self.drafting, self.luck = {}, [], [], random.Random(0)
         self.may_be_stale = False  # For the time that vLLM itself builds on the KV of earlier weights.
-        self.scheduler = None
+        self.scheduler, self.own_hits = None, {}
+
+    def follow(self, scheduler):
+        def match(request, computed):
+            self.own_hits[request.request_id] = computed
+            return asked(request, computed)
+
+        self.scheduler, asked = scheduler, scheduler.connector.get_num_new_matched_tokens
+        scheduler.connector.get_num_new_matched_tokens = match
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, **_):
         if callable(method) or hasattr(Worker, method):
@@ -317,7 +337,8 @@ class Oracle(Executor):
         sequence.place = accepted, request.num_preemptions
         sampled = [] if request.is_prefill_chunk else list(map(sequence.token, range(end - drafts, accepted + 1)))
         hashes, tables = sequence.up_to(end + 8), self.scheduler.kv_cache_manager.get_block_ids(name)
-        return Work(hashes, tables, end - count, accepted, end, max(request.num_tokens, accepted + 1), is_new), sampled
+        known = max(request.num_tokens, accepted + 1)
+        return Work(hashes, tables, end - count, accepted, end, known, is_new, self.own_hits[name]), sampled
 
     def execute_model(self, step, non_block=False):
         for name in step.finished_req_ids:

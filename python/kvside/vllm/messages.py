@@ -93,9 +93,7 @@ class Step(KVConnectorMetadata):
 class Saved(KVConnectorWorkerMetadata):
     workers: Counter[int]  # For the number of a step, how many have ceased to read the blocks of its saves.
     swapped: set[Adapter]  # A step has computed with another adapter in place of each of these.
-    missing: list[tuple[str, list[Piece]]]  # The pieces that a request's load has failed on.
     is_unready: bool = False  # A worker cannot copy yet, or any more.
 
     def aggregate(self, other: "Saved") -> "Saved":
-        swapped, missing = self.swapped | other.swapped, self.missing + other.missing
-        return Saved(self.workers + other.workers, swapped, missing, self.is_unready or other.is_unready)
+        return Saved(self.workers + other.workers, self.swapped | other.swapped, self.is_unready or other.is_unready)

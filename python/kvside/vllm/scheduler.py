@@ -19,7 +19,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from .blocks import Geometry, Piece
+from .blocks import Geometry
 from .events import Offers, Reporter
 from .handover import Handover, Links, is_decoded_elsewhere, is_prefilled_elsewhere
 from .identity import media_is_named_by_request
@@ -38,7 +38,6 @@ from .worker import Worker, in_worker
 
 RETRY_SECONDS = 0.005, 0.2  # The first and the longest pause between the locks of a handover.
 UNREADY_SECONDS = 1.0  # How long a worker's word that it cannot copy holds, if no step follows.
-LOADS_MAX = 3  # Of one request. Each goes without the pieces that the earlier ones have failed on.
 
 
 class Phase(Enum):
@@ -70,8 +69,7 @@ class State:
     lock: Lock | None = None
     start: int = 0  # The tokens that the engine had, when it last asked.
     hit: Hit = field(default_factory=lambda: Hit(0))  # From MATCHED on.
-    loads_left: int = LOADS_MAX
-    missing: set[Piece] = field(default_factory=set)
+    has_failed_load: bool = False  # Until it computes.
     was_bypassed: bool = False
     progress: Progress = field(default_factory=Progress)
     handed_over: int = 0
@@ -136,7 +134,10 @@ class Scheduler:
             self._release(state)
             state.start, state.phase = computed, Phase.LOOKING
         if state.phase is Phase.LOOKING:
-            if (hit := self._look(state) if state.is_cached else Hit(computed)) is None:
+            # vLLM 0.32 keeps blocks in reserve for a request whose load has failed, until that request computes. A load
+            # may then never fit, be it a second one of that request, or that of a request which overtakes it.
+            may_look = state.is_cached and not state.has_failed_load
+            if (hit := self._look(state) if may_look else Hit(computed)) is None:
                 return None
             state.hit, state.phase = hit, Phase.MATCHED
         # vLLM ends a step at this point, and keeps the states that stand there.
@@ -212,9 +213,6 @@ class Scheduler:
                 self._unready_until = time.monotonic() + UNREADY_SECONDS
             for adapter in news.swapped:
                 self._distrust(adapter)
-            for request_id, pieces in news.missing:
-                if state := self._states.get(request_id):
-                    state.missing.update(pieces)
             for number, ended in news.workers.items():
                 self._end_saves(number, ended)
         for request_id in output.finished_recving or ():
@@ -277,7 +275,7 @@ class Scheduler:
             state.salt = _digest(*state.adapter.names) if state.adapter else _digest()
             state.version = _digest(state.salt.hex(), *self._locks.spaces.names).hex()[:32]
         if state.version != before:
-            state.keys, state.handed_over, state.loads_left, state.missing = None, 0, LOADS_MAX, set()
+            state.keys, state.handed_over = None, 0
             most = self._geometry.loadable(request.num_prompt_tokens)
             state.handover = Handover.of(request, state.version, most) if state.version else None
 
@@ -318,7 +316,7 @@ class Scheduler:
 
     def _wanted_end(self, state: State) -> int:
         request, geometry = state.request, self._geometry
-        may_load = self._config.kv_transfer_config.is_kv_consumer and not _skips_reading(request) and state.loads_left
+        may_load = self._config.kv_transfer_config.is_kv_consumer and not _skips_reading(request)
         # The sibling that a prefill engine has named brings the whole prompt, and vLLM loads from one connector only.
         if not may_load or (self._has_siblings and is_prefilled_elsewhere(request)):
             return 0
@@ -338,7 +336,7 @@ class Scheduler:
             state.lock = self._start_lock(state, end)
         if state.lock is None or (hit := self._locks.poll(state.lock)) is None:
             return None
-        if state.handover and hit.end < end and not state.missing and self._wait_for_prefill(state, state.handover):
+        if state.handover and hit.end < end and self._wait_for_prefill(state, state.handover):
             return None
         if hit.end == state.start:
             self._release(state)
@@ -347,8 +345,8 @@ class Scheduler:
     def _start_lock(self, state: State, end: int) -> Lock | None:
         if time.monotonic() < state.not_before:
             return None
-        known, missing = self._geometry.known(state.request.num_tokens), frozenset(state.missing)
-        if lock := self._locks.start(Query(self._keys(state), state.start, end, known, missing, bool(state.handover))):
+        known = self._geometry.known(state.request.num_tokens)
+        if lock := self._locks.start(Query(self._keys(state), state.start, end, known, bool(state.handover))):
             self._counts.add("locks")
             state.not_before = time.monotonic()
             state.handover_began = state.handover_began or state.not_before
@@ -367,11 +365,8 @@ class Scheduler:
         return True
 
     def _end_load(self, state: State, has_failed: bool) -> None:
-        assert state.lock
-        state.phase = Phase.ADMITTED
-        if has_failed:
-            self._counts.add("failed_loads")
-            state.loads_left = state.loads_left - 1 if state.missing != state.lock.query.missing else 0
+        state.phase, state.has_failed_load = Phase.ADMITTED, has_failed
+        self._counts.add("failed_loads", has_failed)
         self._release(state)
 
     def _release(self, state: State) -> None:
@@ -390,9 +385,8 @@ class Scheduler:
             state.may_save = self._step.number >= self._unconfirmed_until
         loaded = self._geometry.align(hit.end) if not state.start else 0
         junctions = {self._geometry.align(request.shared_prefix_boundary), hit.junction}
-        # After a failed load, some host lacks what this one has.
-        stored = 0 if state.missing else hit.stored
-        state.progress = Progress(request.num_computed_tokens, stored, loaded, loaded, junctions)
+        state.progress = Progress(request.num_computed_tokens, hit.stored, loaded, loaded, junctions)
+        state.has_failed_load = False
 
     def _plan(self, state: State, batch: Batch) -> Plan:
         return Plan(self._planner, batch, self._keys(state), state.progress, state.turn, state.adapter)

@@ -1,7 +1,7 @@
 """Finds the longest prefix that all groups can go on from, and the objects that it takes. It locks and pulls nothing."""
 
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -21,7 +21,6 @@ class Query:
     start: int  # The tokens that the engine has.
     end: int  # The most that it may have after a load.
     known: int  # The tokens that have keys.
-    missing: Container[Piece]  # What a worker has failed to load.
     is_handover: bool
 
 
@@ -97,7 +96,6 @@ class Search:
         return next((Piece(each.number, end - each.unit, end) for each in groups), None)
 
     def _prefix(self, pieces: list[Piece], counts: bool = False) -> list[Piece]:
-        pieces = list(takewhile(lambda each: each not in self._query.missing, pieces))
         if len(self._spaces) > 1:
             self._each(pieces)
         elif pieces and pieces[0] not in self._sought:
@@ -109,8 +107,7 @@ class Search:
         return list(takewhile(self._found.__contains__, pieces))
 
     def _each(self, pieces: list[Piece]) -> None:
-        fresh = (each for each in pieces if each not in self._sought and each not in self._query.missing)
-        wanted = {each: self._query.keys.of(each) for each in fresh}
+        wanted = {each: self._query.keys.of(each) for each in pieces if each not in self._sought}
         self._sought.update(wanted)
         for split, spaces in self._spaces.items():
             ranks = len(spaces)

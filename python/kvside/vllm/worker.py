@@ -69,7 +69,7 @@ class Worker:
         self._aborted: set[str] = set()
         self._saving: dict[int, list[tuple[Save, Copy]]] = {}
         self._saved: list[int] = []
-        self._missing: list[tuple[str, list[Piece]]] = []
+        self._removing: list[Future[int]] = []
         self._results = KVConnectorTransferResults()
         self._has_begun = False
         HALVES[place_of(config)] = self
@@ -146,6 +146,9 @@ class Worker:
             if all(each.poll() is not None for each in copies):
                 del self._loading[request_id]
                 self._end_load(load, readings)
+        self._removing = [each for each in self._removing if not each.done()]
+        if self._removing:  # The save that follows a failed load would find the bad objects in its way.
+            return KVConnectorTransferResults()
         results, self._results = self._results, KVConnectorTransferResults()
         return results
 
@@ -200,11 +203,9 @@ class Worker:
         self._saved += ended
 
     def take_saved(self) -> Saved | None:
-        news = Saved(
-            Counter(self._saved), self._swapped, self._missing, self._session.up and not self._readiness.device()
-        )
-        self._saved, self._swapped, self._missing = [], set(), []
-        return news if news.workers or news.swapped or news.missing or news.is_unready else None
+        news = Saved(Counter(self._saved), self._swapped, self._session.up and not self._readiness.device())
+        self._saved, self._swapped = [], set()
+        return news if news.workers or news.swapped or news.is_unready else None
 
     def _bytes(self, group: int, start: int, end: int, block_tokens: int) -> int:
         return -((start - end) * self._pages.units[group] // block_tokens) * self._pages.unit_bytes[group]
@@ -277,8 +278,6 @@ class Worker:
             return NOT_READY
         statuses = zip(reading.objects, reading.copy.poll() or [], strict=True)
         failed = [(rank, reading.pieces[key], status) for (rank, key), status in statuses if status != Status.OK]
-        if failed:
-            self._missing.append((load.request_id, [piece for _, piece, _ in failed]))
         # An object of another size makes way for the save that follows its computation.
         for rank, space in enumerate(reading.spaces):
             misfits = [piece for of, piece, status in failed if of == rank and status == Status.LAYOUT_MISMATCH]
@@ -287,7 +286,7 @@ class Worker:
         return reading.copy.cause
 
     def _remove(self, space: Namespace, keys: list[bytes]) -> None:
-        self._session.ask(lambda client: client.remove(space, keys))
+        self._removing.append(self._session.ask(lambda client: client.remove(space, keys)))
 
     def _fail_save(self, cause: str) -> None:
         self._counts.add("failed_saves")
