@@ -34,7 +34,7 @@ Node::Node(const Config& config, const Peers::Place* place, CacheDir& directory,
       server(context, reactor, directory.records(), endpoints.requests),
       events(context, reactor, endpoints.events, store),
       manager(directory.records(), store, directory.arena(), peers.get()),
-      model_file_(directory.paths().model, directory.records().arena_id(), store.objects.reuse_model()),
+      model_file_(directory.paths().model, directory.records().arena_id(), store.objects.eviction().model()),
       parts_{directory.records(), reactor,     store,         jobs,        fetches, removals, sessions, server, manager,
              counters_,           peers.get(), cluster.get(), Clock::now()},
       transfer_verbs_(parts_, reactor, directory.arena()) {

@@ -4,18 +4,11 @@
 #include <net/if.h>
 #include <sys/resource.h>
 
-#include "base/host.h"
 #include "base/posix.h"
 #include "base/size.h"
 
 namespace kvside::ucx {
 namespace {
-
-std::vector<RdmaPort> usable_ports() {
-  std::vector<RdmaPort> ports = rdma_ports();
-  std::erase_if(ports, [](const RdmaPort& port) { return !port.is_usable(); });
-  return ports;
-}
 
 std::string describe(const std::vector<RdmaPort>& ports) {
   if (ports.empty()) return "this host has no active InfiniBand or RoCE port with a device in /dev/infiniband";
@@ -40,6 +33,12 @@ void check_locked_memory(uint64_t arena_bytes, size_t cards) {
 }
 
 }  // namespace
+
+std::vector<RdmaPort> usable_ports() {
+  std::vector<RdmaPort> ports = rdma_ports();
+  std::erase_if(ports, [](const RdmaPort& port) { return !port.is_usable(); });
+  return ports;
+}
 
 Devices Devices::choose(Transport transport, const std::vector<std::string>& names, const SocketAddress& address,
                         uint64_t arena_bytes) {
@@ -81,7 +80,7 @@ Devices Devices::choose(Transport transport, const std::vector<std::string>& nam
   }
   if (ports.empty() && chosen.demands_rdma) {
     throw Error(KVS_SYSTEM, "--transport rdma finds no RDMA port on {:?}: {}; {}", chosen.text(), describe(usable),
-                usable.empty() ? "use --transport auto to allow TCP" : "name one with --devices");
+                usable.empty() ? "leave out --transport to use TCP" : "name one with --devices");
   }
   if (!ports.empty()) check_locked_memory(arena_bytes, cards.size());
   chosen.rdma_ports.assign(ports.begin(), ports.end());

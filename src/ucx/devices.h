@@ -4,16 +4,19 @@
 #include <string>
 #include <vector>
 
+#include "base/host.h"
 #include "ucx/address.h"
 
 namespace kvside::ucx {
 
 enum class Transport {
-  kAuto,  // RDMA with each peer that it reaches, and TCP with the others.
+  kAuto,  // With no key: RDMA with each peer that it reaches, and TCP with the others.
   kTcp,
   kRdma,   // No payload goes over TCP.
   kCurve,  // No UCX: the tunnel carries the payload.
 };
+
+std::vector<RdmaPort> usable_ports();
 
 struct Devices {
   // `names` are interfaces and RDMA ports. With no interface among them it takes that of `address`, and with no port,

@@ -66,9 +66,9 @@ TEST_F(Start, AWrongSettingIsNamedAndLeavesNothingBehind) {
   EXPECT_TRUE(fails(kvsided({"--size", "1m", "--transport", "rdma"}), 2, "--listen"));
   EXPECT_TRUE(fails(kvsided({"--size", "1m", "--listen", "127.0.0.1:0", "--transport", "rdma"}), 1, "no RDMA port"));
   EXPECT_TRUE(fails(kvsided({"--size=1m", "--listen=127.0.0.1:0", "--transport=curve"}), 2, "--cluster-key"));
-  EXPECT_TRUE(
-      fails(kvsided({"--size=1m", "--listen=127.0.0.1:0", "--transport=curve", "--cluster-key=k", "--ucx-port=9"}), 2,
-            "no UCX"));
+  for (const char* flag : {"--ucx-port=9", "--devices=lo"}) {
+    EXPECT_TRUE(fails(kvsided({"--size=1m", "--listen=127.0.0.1:0", "--cluster-key=k", flag}), 2, "--transport tcp"));
+  }
   EXPECT_TRUE(fails(kvsided({"--size=1m", "--listen=127.0.0.1:0", "--ucx-port=65530"}), 2, "1 to 65520"));
   EXPECT_TRUE(fails(kvsided({"--size=1m", "--ucx-port=7071"}), 2, "--listen"));
   EXPECT_TRUE(fails(kvsided({"--size=1m", "--peer-limit=half"}), 2, "--peer-limit"));

@@ -176,6 +176,14 @@ TEST(RdmaTest, TakesThePortsOfItsOwnInterfaceAlone) {
   EXPECT_EQ(devices("127.0.0.1", "auto"), "lo");
 }
 
+TEST(RdmaTest, WithAKeyAutoEncryptsAndNamesTheFasterTransport) {
+  const Scratch scratch;
+  const Sidecar sidecar({"--size", "1MiB", "--listen", "192.0.2.1:0", "--transport", "auto", "--cluster-key",
+                         rig::keygen(scratch / "key")});
+  EXPECT_EQ(report(sidecar, "stats").at("transport"), "curve");
+  EXPECT_TRUE(contains(sidecar.process().err(), "--transport rdma would use"));
+}
+
 Outcome try_start(Words words, const Words& flags) {
   const Scratch scratch;
   words.insert(words.end(),

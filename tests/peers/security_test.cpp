@@ -261,11 +261,11 @@ TEST_P(Keyed, EveryRefusalIsCountedAndFewAreLogged) {
   EXPECT_FALSE(contains(far_.sidecar.process().err(), "(11 so far"));
 }
 
-TEST(Security, ACaptureOfTheEncryptedLinkHoldsNoPayloadAndItIsTheOnlyPort) {
+TEST(Security, WithAKeyAloneACaptureOfTheLinkHoldsNoPayloadAndItIsTheOnlyPort) {
   const std::string key = new_key_line();
-  const KeyedNode far(key, "curve");
+  const KeyedNode far(key, "");
   Relay relay(far.address());
-  const KeyedNode near(key, "curve", {"--peer", relay.address()});
+  const KeyedNode near(key, "", {"--peer", relay.address()});
   const Words payloads = move_everything(far, relay.address(), near, "a-prompt");
   for (const KeyedNode* node : {&far, &near}) {
     EXPECT_EQ(listening_ports(node->sidecar), std::set{Address::parse(node->address()).port});

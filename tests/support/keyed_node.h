@@ -17,10 +17,10 @@ inline std::string new_key_line() {
 }
 
 struct KeyedNode {
-  // With no `keys` it has no --cluster-key.
+  // With no `keys` it has no --cluster-key, and with no `transport` no --transport.
   KeyedNode(const std::string& keys, const std::string& transport, Words more_flags = {}) {
     if (!keys.empty()) more_flags.insert(more_flags.end(), {"--cluster-key", scratch.write("key", keys)});
-    more_flags.insert(more_flags.end(), {"--transport", transport});
+    if (!transport.empty()) more_flags.insert(more_flags.end(), {"--transport", transport});
     sidecar.flags.insert(sidecar.flags.end(), more_flags.begin(), more_flags.end());
     sidecar.start();
     client = std::make_unique<Client>(sidecar.dir());

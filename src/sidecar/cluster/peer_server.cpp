@@ -35,6 +35,9 @@ Peers::Place::Place(const Config& config)
   if (directory && address.is_wildcard()) {
     throw Error(KVS_INVALID, "--directory tells others this node's --listen, so that cannot be a wildcard address");
   }
+  if (config.encrypts_by_default && !ucx::usable_ports().empty()) {
+    log(Level::kInfo, "this host has RDMA ports, which --transport rdma would use, with the payload in the clear");
+  }
   const auto is_loopback = [](const std::string& interface) { return interface == "lo"; };
   if (!keys.empty() || (address.is_loopback() && std::ranges::all_of(devices.interfaces, is_loopback))) return;
   if (!config.insecure) {

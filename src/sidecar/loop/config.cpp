@@ -90,7 +90,8 @@ void add_options(CLI::App& app, Config& config, Texts& texts) {
       ->delimiter(',');
   option("--cluster-key", config.cluster_key, "FILE", "Only nodes with this key are peers; SIGHUP reads it again");
   app.add_flag("--insecure", config.insecure, "Listen beyond loopback with no key, and serve whoever asks");
-  option("--transport", texts.transport, "KIND", "auto (default), tcp, rdma (no payload on TCP) or curve (encrypted)")
+  option("--transport", texts.transport, "KIND",
+         "curve (encrypted), tcp, rdma (no payload on TCP) or auto (default: curve with a key, else rdma or tcp)")
       ->transform(CLI::IsMember(kTransports, CLI::ignore_case));
   option("--devices", config.devices, "NAME,...", "Interfaces and RDMA ports for UCX (default: those of --listen)")
       ->delimiter(',');
@@ -271,7 +272,9 @@ void check_transport(const Config& config, const std::string& name) {
     throw Error(KVS_INVALID, "--transport curve needs --cluster-key FILE; make one with kvctl keygen FILE");
   }
   if (is_curve && (config.ucx_port != 0 || !config.devices.empty())) {
-    throw Error(KVS_INVALID, "--transport curve uses no UCX, so it takes neither --ucx-port nor --devices");
+    throw Error(KVS_INVALID,
+                "--transport curve, the default with a key, uses no UCX, so it takes neither --ucx-port nor --devices; "
+                "drop those, or on a trusted network choose --transport tcp or rdma");
   }
   if (config.ucx_port != 0 && (!config.listen || config.listen->port == config.ucx_port)) {
     throw Error(KVS_INVALID, "--ucx-port needs --listen HOST:PORT, with another port");
@@ -286,6 +289,9 @@ void finish(Config& config, const Texts& texts) {
   config.log_level = parse_level(texts.log_level);
   config.logs_json = texts.log_format == "json";
   config.transport = static_cast<ucx::Transport>(std::ranges::find(kTransports, texts.transport) - kTransports.begin());
+  config.encrypts_by_default =
+      config.transport == ucx::Transport::kAuto && !config.cluster_key.empty() && !texts.listen.empty();
+  if (config.encrypts_by_default) config.transport = ucx::Transport::kCurve;
   config.supervise &= !config.free;
   if (config.free) return;
 

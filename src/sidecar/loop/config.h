@@ -55,6 +55,7 @@ struct Config {  // NOLINT(clang-analyzer-optin.performance.Padding): there is o
   std::string directory, directory_ca;
   std::vector<std::string> operators;
   ucx::Transport transport = ucx::Transport::kAuto;
+  bool encrypts_by_default = false;  // The transport is curve since there is a key, and not since it was named.
   std::vector<std::string> devices;
   uint16_t ucx_port = 0;
   std::string cluster_key;

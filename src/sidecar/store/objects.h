@@ -49,7 +49,6 @@ class Objects {
   [[nodiscard]] uint64_t bytes_free() const { return allocator_.free_bytes(); }
   [[nodiscard]] const Allocator& allocator() const { return allocator_; }
   [[nodiscard]] bool is_held(Slot slot) const { return eviction_.pins(slot) != 0; }
-  ReuseModel& reuse_model() { return eviction_.model(); }
 
   // Evicts to make room, but not from the chain of `parent`. Returns a record with one pin, or kNoSlot.
   // An orphan, and what is reserved as its descendant, is committed with no parent and goes first.

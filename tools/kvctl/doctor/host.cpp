@@ -186,7 +186,7 @@ Finding check_rdma(const Patient& patient) {
             "give the container the device: docker run --device /dev/infiniband, or an RDMA device plugin's resource"};
   }
   return {Verdict::kWarning, port.name + " is active, but the sidecar does not use it",
-          fmt::format("start kvsided with --devices {} and --transport auto or rdma", port.name)};
+          fmt::format("start kvsided with --devices {} and --transport rdma", port.name)};
 }
 
 Finding check_locked_memory(const Patient& patient) {
