@@ -6,12 +6,18 @@ import random
 import signal
 import threading
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 from conftest import stat, wait_until
 from vllm import SamplingParams
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.platforms import current_platform
 from vllm.v1.request import Request
@@ -21,6 +27,7 @@ from vllm_oracle import BLOCK
 
 import kvside
 from kvside.vllm import KvsideConnector
+from kvside.vllm.search import Search
 
 pytest_plugins = ["vllm_fixtures"]
 
@@ -318,6 +325,53 @@ def test_a_failed_load_of_most_of_the_engines_blocks_does_not_stop_the_engine(st
     assert engine.counter("kvside_failed_loads") == 1
 
 
+def test_a_load_that_overtakes_a_failed_one_does_not_stop_the_engine(start, tmp_path_factory):
+    """The failed request waits for its adapter, so that vLLM 0.32 keeps its reserve while the other comes first."""
+    adapters = [LoRARequest(str(each), each, str(tmp_path_factory.mktemp("adapter"))) for each in (1, 2)]
+    for each in adapters:
+        Path(each.lora_path, "adapter_model.safetensors").write_text(each.lora_name)
+    engine = start(num_gpu_blocks_override=20, enable_lora=True, scheduling_policy="priority")
+    failing, urgent = (prompt(12 * BLOCK + 1, seed) for seed in range(2))
+    engine.ask(failing, 1, adapter=adapters[0])
+    engine.ask(urgent, 1)
+    with patch.object(kvside.device.Device, "load", side_effect=kvside.DeadlineError("late")):
+        engine.submit(failing, 1, adapter=adapters[0])
+        next(iter(engine.scheduler.requests.values())).priority = 1
+        with patch("kvside.vllm.worker.Worker.end_loads", return_value=KVConnectorTransferResults()):
+            wait_until(lambda: engine.step() or engine.counter("kvside_hit_tokens"))
+            engine.submit([1], 5 * BLOCK, adapter=adapters[1])
+            wait_until(lambda: engine.step() or engine.scheduler.running)
+        wait_until(lambda: engine.step() or engine.counter("kvside_failed_loads"))
+    name = engine.submit(urgent, 1)
+    answers = engine.finish()
+    assert (len(answers), answers[name].cached) == (3, 12 * BLOCK)
+
+
+@pytest.mark.parametrize("layers", [["full"], HYBRID])
+def test_vllm_may_shorten_a_hit(start, layers):
+    """The windows that were locked are then those of another point."""
+
+    def shortened(request, computed):
+        tokens, is_async = match(request, computed)
+        return tokens and tokens - 2 * BLOCK, is_async
+
+    engine = start(layers=layers)
+    tokens, match = engine.ask(PROMPT).tokens, engine.scheduler.connector.get_num_new_matched_tokens
+    engine.scheduler.connector.get_num_new_matched_tokens = shortened
+    assert engine.ask(PROMPT)[:2] == (tokens, 0 if layers == HYBRID else WHOLE - 2 * BLOCK)
+    assert engine.counter("kvside_loaded_bytes") == (0 if layers == HYBRID else 4 * OBJECT_BYTES // 2)
+
+
+def test_a_handover_leaves_out_a_block_that_the_window_has_passed(start):
+    engine = start(layers=HYBRID)
+    with patch("kvside.vllm.scheduler.Scheduler._is_cache_usable", return_value=False):
+        engine.submit(PROMPT, 6 * BLOCK, PREFILL)
+        for _ in range(5 * BLOCK):
+            engine.step()
+    engine.finish()
+    assert engine.ask(PROMPT, 8, engine.ask(PROMPT, 1, PREFILL).params).cached == len(PROMPT) - 1
+
+
 def test_the_flag_may_name_the_module_too(start, sidecar):
     start().ask(PROMPT)
     flag = connector(sidecar) | {"kv_connector": "KvsideConnector", "kv_connector_module_path": "kvside.vllm"}
@@ -427,6 +481,34 @@ def test_a_frozen_sidecar_does_not_stop_running_requests(start, sidecar, neighbo
     assert waiting not in engine.answers
     os.kill(pid, signal.SIGCONT)
     assert engine.finish()[waiting].cached == WHOLE
+
+
+def test_searches_do_not_wait_for_a_frozen_sidecar_one_after_the_other(start, sidecar):
+    def freeze():
+        os.kill(sidecar.pid, signal.SIGSTOP)
+        os.waitpid(sidecar.pid, os.WUNTRACED)
+
+    def search(self):
+        hit = run(self)
+        searched.wait(240)
+        return hit
+
+    start().ask(PROMPT)
+    engine, run = start(extra={"timeout": 5}), Search.run
+    searched = threading.Barrier(8, freeze)
+    with (
+        patch.object(Search, "run", search),
+        patch.object(kvside.Client, "lock", autospec=True, side_effect=kvside.Client.lock) as lock,
+        patch.object(kvside.Client, "report", autospec=True, side_effect=kvside.Client.report) as report,
+    ):
+        for _ in range(searched.parties):
+            engine.submit(PROMPT, 1)
+        try:
+            assert len(engine.finish()) == searched.parties
+        finally:
+            os.kill(sidecar.pid, signal.SIGCONT)
+        # The second may begin before the first has told the session.
+        assert 1 <= lock.call_count + report.call_count <= 2
 
 
 def test_an_engine_starts_before_its_sidecar(start, sidecar):

@@ -4,13 +4,24 @@ import random
 import re
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
 import vllm
 from conftest import stat, wait_until
-from vllm_engine import connector, flip_a_bit_of_each_block, group_of, multi, namespaces, objects, offloading
+from vllm.v1.request import RequestStatus
+from vllm_engine import (
+    connector,
+    flip_a_bit_of_each_block,
+    group_of,
+    multi,
+    namespaces,
+    objects,
+    offloading,
+    replace_with_junk,
+)
 from vllm_fixtures import GEMMA_LIKE, PROMPT, WHOLE, assert_nothing_is_held, prompt
 from vllm_oracle import BLOCK, VOCABULARY
 
@@ -109,6 +120,21 @@ def test_the_end_of_an_answer_is_not_saved_after_a_sleep(start, sidecar):
     engine.llm.wake_up()
     engine.finish()
     assert engine.ask(tokens + answer, 1).cached == 10 * CHUNK
+    assert_nothing_is_held(engine, sidecar)
+
+
+@pytest.mark.parametrize("status", [RequestStatus.PREEMPTED, RequestStatus.WAITING_FOR_REMOTE_KVS], ids=str)
+def test_the_end_of_an_answer_is_not_saved_from_blocks_that_a_preemption_has_taken(start, sidecar, status):
+    engine, tokens = start(**LONG), prompt(10 * CHUNK + 1)
+    engine.ask(tokens, 2 * BLOCK + 1)  # So that the load reaches into the answer.
+    name = engine.submit(tokens, CHUNK - 2)
+    (request,) = engine.scheduler.requests.values()
+    wait_until(lambda: engine.step() or request.num_output_tokens > 2 * BLOCK)
+    engine.scheduler._preempt_request(engine.scheduler.running.pop(), 0)
+    wait_until(lambda: request.status == status or engine.step())
+    with patch.object(kvside.device.Device, "save", side_effect=AssertionError("a save")):
+        engine.engine.abort_request([name])
+        engine.finish()
     assert_nothing_is_held(engine, sidecar)
 
 
@@ -307,6 +333,12 @@ def test_a_branch_at_a_blocks_end_loads_its_own_draft_kv_whatever_vllms_cache_ha
     assert other.ask(second, 1).cached == WHOLE
 
 
+def test_a_load_leaves_room_for_drafts_in_an_engine_that_just_holds_its_longest_prompt(start, model):
+    """vLLM would never admit one that fills every block."""
+    engine, tokens = start(**drafting("eagle", model), num_gpu_blocks_override=17), prompt(15 * BLOCK + 5)
+    assert engine.ask(tokens, 2, engine.ask(tokens, 1, PREFILL).params).cached == 15 * BLOCK
+
+
 def test_another_draft_model_keeps_engines_apart(start, model, tmp_path_factory):
     other = tmp_path_factory.mktemp("draft")
     (other / "config.json").write_text((model / "config.json").read_text())
@@ -352,6 +384,35 @@ def test_nothing_is_saved_on_top_of_what_another_connector_kept_of_earlier_weigh
     assert objects(sidecar) == 2 * before
 
 
+def test_another_connector_may_load_most_of_the_engines_blocks_after_a_failed_load(start, sidecar):
+    engine = start(kv_transfer_config=beside_offloading(sidecar, True), num_gpu_blocks_override=20, **CACHED)
+    tokens = prompt(12 * BLOCK + 1)
+    answer = engine.ask(tokens).tokens
+    engine.reset()
+    replace_with_junk(sidecar, "/0of1")
+    assert engine.ask(tokens).tokens == answer
+    assert engine.counter("kvside_failed_loads") == 1
+
+
+def test_nothing_is_saved_on_top_of_a_load_that_another_connector_has_yet_to_confirm(start, sidecar, monkeypatch):
+    """That connector loads within the step, and leaves the blocks empty. vLLM shares them with the second request."""
+    engine = start(kv_transfer_config=multi(connector(sidecar, "kv_producer"), offloading()), **CACHED)
+    sibling = engine.scheduler.connector.sub_connectors[1]
+    with monkeypatch.context() as failing:
+        failing.setattr(sibling, "get_num_new_matched_tokens", lambda _, computed: (WHOLE - computed, False))
+        failing.setattr(sibling, "update_state_after_alloc", lambda *_: None)
+        failing.setattr(engine.core.model_executor, "may_be_stale", True)
+        for seed in 1, 2:
+            engine.submit(PROMPT + prompt(BLOCK, seed), 1)
+        engine.finish()
+    assert sorted(engine.core.model_executor.own_hits.values()) == [0, WHOLE]
+    assert objects(sidecar) == 0
+
+    tokens = prompt(WHOLE + 1, 3)
+    assert [engine.ask(each, 1).cached for each in (tokens, tokens + prompt(BLOCK))] == [0, WHOLE]
+    assert objects(sidecar) == 7
+
+
 def tiered(sidecar):
     tier = {"type": "KvsideTier", "module_path": "kvside.vllm", "dir": str(sidecar.dir), "timeout": 30}
     return offloading("Tiering", secondary_tiers=[tier])
@@ -393,6 +454,27 @@ def test_a_tier_follows_the_weights_once_vllm_has_dropped_the_old_kv(start, side
 def test_a_tier_refuses_adapters(start, sidecar):
     with pytest.raises(ValueError, match="adapters"):
         start(kv_transfer_config=tiered(sidecar), enable_lora=True, **CACHED)
+
+
+# Scheduling by priority.
+
+
+def test_blocks_that_a_preemption_leaves_empty_are_not_stored(start):
+    """By priority, vLLM 0.32 may take a request out of a step whose blocks its prefix cache has named already."""
+    options = CACHED | {"scheduling_policy": "priority", "long_prefill_token_threshold": 4 * BLOCK}
+    engine = start(**options, num_gpu_blocks_override=20, extra={"role": "kv_producer"})
+    engine.core.model_executor.may_be_stale, tokens = True, prompt(15 * BLOCK + 1)
+    engine.submit(tokens, 1)
+    (request,) = engine.scheduler.requests.values()
+    request.priority = 1
+    # A save that is slow would put off the pre-emption.
+    with patch("kvside.vllm.scheduler.Scheduler.is_saving", return_value=False):
+        engine.submit([1], 1)
+        engine.step()
+        engine.submit(prompt(8 * BLOCK, 1), 1)
+        wait_until(lambda: engine.step() or request.num_preemptions)
+    engine.finish()
+    assert start(**options).ask(tokens, 1).cached == 15 * BLOCK
 
 
 # All of it at once.

@@ -79,6 +79,7 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         scheduler = calling_core().scheduler
         # vLLM's default fails the request. Under a MultiConnector, the policy is not in this connector's settings.
         scheduler.recompute_kv_load_failures = True
+        self._prefills: set[Request] = getattr(scheduler, "_inflight_prefills", set())
         has_siblings = getattr(scheduler.connector, "sub_connectors", [self]) != [self]
         self._half = self._scheduler = Scheduler(self._vllm_config, self._kv_cache_manager, self._counts, has_siblings)
 
@@ -102,7 +103,17 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         return {source: tokens for source, tokens in sources.items() if tokens}
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
+        self._end_idle_reserves()
         return self._scheduler.plan(scheduler_output)
+
+    def _end_idle_reserves(self) -> None:
+        """vLLM 0.32 frees the blocks of a failed load, but keeps as many in reserve until its request computes.
+
+        A load that comes first, of any connector, might never fit, and no request would get past it.
+        """
+        for request in [each for each in self._prefills if not each.num_computed_tokens]:
+            if not any(self._kv_cache_manager.get_block_ids(request.request_id)):
+                self._prefills.remove(request)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self._scheduler.update(connector_output)

@@ -69,10 +69,12 @@ class State:
     lock: Lock | None = None
     start: int = 0  # The tokens that the engine had, when it last asked.
     hit: Hit = field(default_factory=lambda: Hit(0))  # From MATCHED on.
-    has_failed_load: bool = False  # Until it computes.
+    has_failed_load: bool = False  # Until it computes. A second load might fail as well, and so on for ever.
     was_bypassed: bool = False
     progress: Progress = field(default_factory=Progress)
     handed_over: int = 0
+    scheduled: int = 0  # The tokens whose KV is final after its last step.
+    tables: dict[int, list[Any]] = field(default_factory=dict)  # vLLM's own lists of its blocks, by group.
 
     @property
     def is_cached(self) -> bool:
@@ -90,6 +92,10 @@ class Scheduler:
         geometry = self._geometry = Geometry(config, manager, self._shards.units, settings.chunk_tokens)
         # vLLM rounds its own hit down to whole blocks before it tells the connector.
         self._hides_short_hits = manager.enable_caching and manager.block_pool.hash_block_size < geometry.alignment
+        # vLLM admits a load only with room for a step of drafts, and its blocks may just hold its longest prompt.
+        drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+        longest = config.model_config.max_model_len
+        self._load_limit = geometry.align(longest - 2 * (drafts + 1)) if drafts else longest
         self._locks = Locks(settings, self._shards, geometry)
         # To decline one rank's or one group's part of a block would make the others useless. A mere producer stores
         # for another engine, which counts on it.
@@ -134,8 +140,6 @@ class Scheduler:
             self._release(state)
             state.start, state.phase = computed, Phase.LOOKING
         if state.phase is Phase.LOOKING:
-            # vLLM 0.32 keeps blocks in reserve for a request whose load has failed, until that request computes. A load
-            # may then never fit, be it a second one of that request, or that of a request which overtakes it.
             may_look = state.is_cached and not state.has_failed_load
             if (hit := self._look(state) if may_look else Hit(computed)) is None:
                 return None
@@ -180,11 +184,16 @@ class Scheduler:
         may_save = self._may_save()
         if output.has_sync_kv_loads:
             self._unconfirmed_until = self._step.number + self._config.max_concurrent_batches
+        for request_id in output.preempted_req_ids or ():
+            if state := self._states.get(request_id):
+                self._evict_empty_blocks(state)
         for request_id, tokens in output.num_scheduled_tokens.items():
             state, batch = self._states[request_id], Batch()
             state.is_mixed |= state.weights != self._weights
             if is_first := state.phase is not Phase.COMPUTING:
                 self._begin(state)
+            request = state.request
+            state.scheduled = min(request.num_computed_tokens + tokens, self._geometry.known(request.num_tokens))
             self._note(state)
             if state.adapter and state.is_cached:
                 self._step.adapters.add(state.adapter)
@@ -320,9 +329,8 @@ class Scheduler:
         # The sibling that a prefill engine has named brings the whole prompt, and vLLM loads from one connector only.
         if not may_load or (self._has_siblings and is_prefilled_elsewhere(request)):
             return 0
-        if state.handover:
-            return state.handover.tokens if geometry.has_partial_blocks else geometry.align(state.handover.tokens)
-        return geometry.align(geometry.loadable(request.num_tokens))
+        end = min(state.handover.tokens if state.handover else geometry.loadable(request.num_tokens), self._load_limit)
+        return end if state.handover and geometry.has_partial_blocks else geometry.align(end)
 
     def _look(self, state: State) -> Hit | None:
         """With nothing to load, it still finds out how much of a long prompt needs no save."""
@@ -387,6 +395,17 @@ class Scheduler:
         junctions = {self._geometry.align(request.shared_prefix_boundary), hit.junction}
         state.progress = Progress(request.num_computed_tokens, hit.stored, loaded, loaded, junctions)
         state.has_failed_load = False
+        groups = self._geometry.groups.values()
+        state.tables = {each.number: each.manager.req_to_blocks[request.request_id] for each in groups}
+
+    def _evict_empty_blocks(self, state: State) -> None:
+        """By priority, vLLM 0.32 may pre-empt a request that it has just given the blocks for this step.
+
+        Those stay in its prefix cache with no KV in them, and the next request to hit them would store them.
+        """
+        for number, table in state.tables.items():
+            blocks = table[state.scheduled // self._geometry.groups[number].block :]
+            self._planner.pool.evict_blocks({each.block_id for each in blocks if not each.ref_cnt})
 
     def _plan(self, state: State, batch: Batch) -> Plan:
         return Plan(self._planner, batch, self._keys(state), state.progress, state.turn, state.adapter)
