@@ -326,7 +326,7 @@ def test_a_failed_load_of_most_of_the_engines_blocks_does_not_stop_the_engine(st
 
 
 def test_a_load_that_overtakes_a_failed_one_does_not_stop_the_engine(start, tmp_path_factory):
-    """The failed request waits for its adapter, so that vLLM 0.32 keeps its reserve while the other comes first."""
+    """The failed request waits for its adapter, so that vLLM keeps its reserve while the other comes first."""
     adapters = [LoRARequest(str(each), each, str(tmp_path_factory.mktemp("adapter"))) for each in (1, 2)]
     for each in adapters:
         Path(each.lora_path, "adapter_model.safetensors").write_text(each.lora_name)

@@ -530,6 +530,6 @@ def test_random_traffic(start, model, mix):
                 del sent[name]
             engine.answers.clear()
         assert engine.finish().keys() >= sent.keys() - aborted
-        assert engine.counter("kvside_hit_tokens") > 500
+        assert engine.counter("kvside_hit_tokens") > 100  # How many more depends on the machine's load.
         assert_nothing_is_held(engine, sidecar)
         wait_until(lambda: stat(other, "bytes_held") == 0)

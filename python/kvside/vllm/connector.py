@@ -80,6 +80,8 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         # vLLM's default fails the request. Under a MultiConnector, the policy is not in this connector's settings.
         scheduler.recompute_kv_load_failures = True
         self._prefills: set[Request] = getattr(scheduler, "_inflight_prefills", set())
+        self._parked: dict[Request, int] = getattr(scheduler, "_parked_reservations", {})  # From vLLM 0.36 on.
+        self._unpark = getattr(scheduler, "_unreserve_parked", lambda _: None)
         has_siblings = getattr(scheduler.connector, "sub_connectors", [self]) != [self]
         self._half = self._scheduler = Scheduler(self._vllm_config, self._kv_cache_manager, self._counts, has_siblings)
 
@@ -107,13 +109,14 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.plan(scheduler_output)
 
     def _end_idle_reserves(self) -> None:
-        """vLLM 0.32 frees the blocks of a failed load, but keeps as many in reserve until its request computes.
+        """vLLM frees the blocks of a failed load, but keeps as many in reserve until its request computes.
 
         A load that comes first, of any connector, might never fit, and no request would get past it.
         """
-        for request in [each for each in self._prefills if not each.num_computed_tokens]:
+        for request in [each for each in (*self._prefills, *self._parked) if not each.num_computed_tokens]:
             if not any(self._kv_cache_manager.get_block_ids(request.request_id)):
-                self._prefills.remove(request)
+                self._prefills.discard(request)
+                self._unpark(request)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self._scheduler.update(connector_output)

@@ -29,6 +29,7 @@ class Lock:
         self.hit: Hit | None = None  # Once the lock has ended.
         self.leases: list[Lease] = []
         self.is_released = False
+        self.has_waited = False  # For room on the node. Until it ends, no later lock starts.
 
 
 class Locks:
@@ -117,13 +118,14 @@ class Locks:
             try:
                 lock.hit = lock.answer.result()
                 if not lock.hit and not self._has_asked_again:
-                    self._is_full = self._has_asked_again = True
+                    lock.has_waited = self._has_asked_again = True
                     self._ask(lock)
             except Error as error:
                 log.debug("kvside: a lock failed: %s", error)
                 lock.hit = Hit(lock.query.start)
             if lock.hit:
                 self._resize(lock, self._size_of(lock.query, lock.hit.end))
+        self._is_full = self._is_full or (lock.has_waited and not lock.hit)
         return lock.hit
 
     def begin_load(self, lock: Lock) -> None:

@@ -10,7 +10,7 @@ COUNTERS = {
     "peer_hit_tokens": "Those of the hit tokens that came from a peer.",
     "bypassed_requests": "Requests that were scheduled with no lookup, since the sidecar was down.",
     "short_handovers": "Requests for which less came from the prefill engine than it announced.",
-    "failed_loads": "Loads that failed. Their requests load less, or are computed.",
+    "failed_loads": "Loads that failed. Their requests are computed.",
     "loaded_bytes": "Bytes copied into the engine's KV cache.",
     "saved_bytes": "Bytes stored in the sidecar.",
     "failed_saves": "Saves that stored less than they should, for want of room or of a sidecar.",

@@ -59,6 +59,7 @@ class Session:
         self._closing.set()
         self._calls.put(None)
         self._thread.join()
+        self._fail_queued("the session has ended")
         self._pool.shutdown()
         if self._client:
             self._client.close()
@@ -99,8 +100,11 @@ class Session:
         if self._trouble != type(error).__name__:
             self._trouble = type(error).__name__
             log.warning("kvside: %s goes on uncached until its sidecar answers: %s", self._name, error)
+        self._fail_queued(str(error))
+        self._calls.put(None)  # The session's thread may wait for a call, and must probe now.
+
+    def _fail_queued(self, cause: str) -> None:
         with suppress(Empty):
             while True:
                 if job := self._calls.get_nowait():
-                    job[1].set_exception(Error(str(error)))
-        self._calls.put(None)  # The session's thread may wait for a call, and must probe now.
+                    job[1].set_exception(Error(cause))
