@@ -97,14 +97,14 @@ bool shrink(CacheDir& directory, Objects& objects) {
   return true;
 }
 
-Next serve(const Config& config, const std::optional<Peers::Place>& place, CacheDir& directory,
-           disk::SegmentFiles* folder, StopSignals& stop, std::optional<Http>& http, Pulse* pulse) {
+Next serve(const Config& config, const std::optional<Peers::Place>& place, CacheDir& directory, disk::Folders* folders,
+           StopSignals& stop, std::optional<Http>& http, Pulse* pulse) {
   Records& records = directory.records();
   Store store(records, directory.index(), config.eviction, directory.arena());
   if (shrink(directory, store.objects)) return Next::kStart;
   const Paths& paths = directory.paths();
   zmq::context_t context;
-  Node node(config, place ? &*place : nullptr, directory, store, folder, context,
+  Node node(config, place ? &*place : nullptr, directory, store, folders, context,
             {paths.endpoint(), paths.events_endpoint()});
   malloc_trim(0);  // Rebuilding the store took temporary memory for every object.
   if (const Peers* peers = node.peers.get()) {
@@ -120,7 +120,9 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Cache
     return false;
   });
   std::vector needed{paths.arena, paths.records, paths.lock, paths.index, paths.socket, paths.events};
-  if (folder != nullptr) needed.push_back(folder->path());
+  if (folders != nullptr) {
+    for (const disk::Folders::Folder& folder : folders->all) needed.push_back(folder.files.path());
+  }
   FileWatch watch(node.reactor, needed);
   if (http) http->phase = Http::Phase::kServing;
 
@@ -163,13 +165,12 @@ Next start(const Config& config, StopSignals& stop, bool starts_empty, Pulse* pu
   if (place) place->check_port();
   std::optional<Http> http;
   if (config.http) http.emplace(*config.http, directory.paths().endpoint());
-  std::optional<disk::SegmentFiles> folder;
-  if (!config.disk.empty()) folder.emplace(config.disk, config.lock_wait, config.wipe, check_stop);
-  if (folder && config.wipe) folder->wipe();
+  std::optional<disk::Folders> folders;
+  if (!config.disks.empty()) folders.emplace(config, check_stop);
   if (starts_empty) directory.discard();
   const bool is_new = directory.open();
   try {
-    return serve(config, place, directory, folder ? &*folder : nullptr, stop, http, pulse);
+    return serve(config, place, directory, folders ? &*folders : nullptr, stop, http, pulse);
   } catch (...) {
     if (is_new && directory.records().objects.count() == 0) directory.discard();
     throw;

@@ -7,9 +7,9 @@ constexpr Millis kLivenessInterval{100};
 static_assert(kLivenessInterval <= Millis(500), "what a dead client held must be free within a second");
 
 // Clients see the index only once the arena has lost what was removed while it was apart from the disk.
-FlushLog reconcile_and_publish(const Config& config, CacheDir& directory, Store& store, disk::SegmentFiles* folder) {
-  if (folder != nullptr) directory.index().note_disk();
-  FlushLog flushes = reconcile_tiers(config, directory.records(), store, folder);
+FlushLog reconcile_and_publish(const Config& config, CacheDir& directory, Store& store, disk::Folders* folders) {
+  if (folders != nullptr) directory.index().note_disk();
+  FlushLog flushes = reconcile_tiers(config, directory.records(), store, folders);
   directory.publish_index();
   if (const uint64_t damaged = directory.records().damaged) log(Level::kWarning, "dropped {} damaged records", damaged);
   return flushes;
@@ -17,14 +17,14 @@ FlushLog reconcile_and_publish(const Config& config, CacheDir& directory, Store&
 
 }  // namespace
 
-Node::Node(const Config& config, const Peers::Place* place, CacheDir& directory, Store& cache,
-           disk::SegmentFiles* folder, zmq::context_t& context, const Endpoints& endpoints)
+Node::Node(const Config& config, const Peers::Place* place, CacheDir& directory, Store& cache, disk::Folders* folders,
+           zmq::context_t& context, const Endpoints& endpoints)
     : store(cache),
-      flushes_at_start(reconcile_and_publish(config, directory, store, folder)),
+      flushes_at_start(reconcile_and_publish(config, directory, store, folders)),
       verifier(reactor, directory.arena(), store, jobs),
-      tier(folder != nullptr ? std::make_unique<disk::Tier>(*folder, config.disk_size, directory.arena(),
-                                                            directory.records(), store, verifier, jobs, reactor)
-                             : nullptr),
+      tier(folders != nullptr ? std::make_unique<disk::Tier>(*folders, config, directory.arena(), directory.records(),
+                                                             store, verifier, jobs, reactor)
+                              : nullptr),
       removals(config, reactor, directory.records(), store, tier.get(), std::move(flushes_at_start)),
       peers(place != nullptr ? std::make_unique<Peers>(config, *place, context, reactor, directory.records(),
                                                        directory.arena(), fetches, removals)

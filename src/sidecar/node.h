@@ -17,8 +17,8 @@ class Node {
     std::string requests, events;
   };
 
-  // `place` is null without --listen, and `folder` without --disk.
-  Node(const Config& config, const Peers::Place* place, CacheDir& directory, Store& cache, disk::SegmentFiles* folder,
+  // `place` is null without --listen, and `folders` without --disk.
+  Node(const Config& config, const Peers::Place* place, CacheDir& directory, Store& cache, disk::Folders* folders,
        zmq::context_t& context, const Endpoints& endpoints);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;

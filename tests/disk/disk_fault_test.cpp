@@ -8,24 +8,6 @@
 namespace kvside::test {
 namespace {
 
-// While this lives the file is a named pipe, so whoever opens it hangs as on a dead disk.
-class Hang {
- public:
-  explicit Hang(std::filesystem::path path) : path_(std::move(path)) {
-    std::filesystem::rename(path_, aside_);
-    if (mkfifo(path_.c_str(), S_IRWXU) != 0) throw_errno("cannot make a pipe");
-  }
-  Hang(const Hang&) = delete;
-  Hang& operator=(const Hang&) = delete;
-  ~Hang() {
-    const Fd both_ends(open(path_.c_str(), O_RDWR));
-    (void)rename(aside_.c_str(), path_.c_str());
-  }
-
- private:
-  std::filesystem::path path_, aside_ = path_.string() + ".aside";
-};
-
 TEST(DiskFault, ADamagedObjectEndsThePrefixAndCanBeStoredAgain) {
   DiskNode node;
   const Words keys = numbered("key", 4);
@@ -112,7 +94,7 @@ TEST(DiskFault, AHungWriteHoldsHalfAQuota) {
   Client tenant(node.dir());
   check(tenant.use("tenant"));
   check(kvs_set_quota(tenant.get(), tenant.space(), kMiB / 4));
-  DiskNode::store(neighbour, {"first"}, 100);
+  DiskNode::store(tenant, {"first"}, 100);
   {
     const Hang hang(disk_files(node.disk(), ".data").at(0));
     for (const std::string& key : numbered("key", 100)) ASSERT_EQ(tenant.put({key}, {pattern(key, 8 * kKiB)}), KVS_OK);
@@ -149,11 +131,11 @@ TEST(DiskFault, AHungReadIsAMissAndIsThenSkipped) {
     EXPECT_TRUE(holds_patterns(Client(near.dir()).lock({"in RAM", keys[0]}, 0, 3500), {"in RAM"}, 100));
     EXPECT_FALSE(contains(near.process().err(), "is away"));
     const auto is_skipped = [&] {
-      const uint64_t tasks = client.stat("tasks");
+      const uint64_t held = client.stat("bytes_retiring");
       const Lease lease = client.lock({"in RAM", keys[1]}, 0, 400);
       EXPECT_EQ(lease.hits(), 1);
       EXPECT_EQ(lease.result().shortfall, KVS_TIMEOUT);
-      return client.stat("tasks") == tasks;
+      return client.stat("bytes_retiring") == held;
     };
     EXPECT_TRUE(eventually(is_skipped));
   }

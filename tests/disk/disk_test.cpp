@@ -1,6 +1,7 @@
 // The disk tier, on a disk that works.
 #include <nlohmann/json.hpp>
 
+#include "base/memory.h"
 #include "shm/hash.h"
 #include "sidecar/disk/format.h"
 #include "support/disk_node.h"
@@ -158,6 +159,22 @@ TEST(Disk, KeepsItsLimitAndWhatIsInUse) {
   EXPECT_EQ(Client(node.dir()).read("filler839"), pattern("filler839", 8000));
 }
 
+TEST(Disk, TheRanksOfAPrefixTakeFewReads) {
+  DiskNode node({"--size", "64MiB"}, "1GiB");
+  constexpr size_t kRanks = 8;
+  const Words keys = numbered("key", 512);
+  const rig::Ranks client(node.dir(), kRanks);
+  for (size_t rank = 0; rank < kRanks; ++rank) DiskNode::store(client[rank], keys, 4 * kKiB);
+  node.reboot();
+  const auto reads = [&] {
+    return number_in(words_after(fmt::format("/proc/{}/io", node.process().pid()), "syscr:"), 0);
+  };
+  const uint64_t before = reads();
+  EXPECT_EQ(rig::Ranks(node.dir(), kRanks).lock(rig::views(keys)).result().disk_hits, keys.size());
+  EXPECT_GT(reads(), before);
+  EXPECT_LT(reads() - before, kRanks * keys.size() / 8);
+}
+
 TEST(Disk, KvctlPinsAndSendsWhatOnlyTheDiskHas) {
   DiskNode node;
   DiskNode::store(Client(node.dir()), {"pinned", "sent"}, 100);
@@ -244,6 +261,8 @@ TEST(Disk, NamesAWrongFlag) {
   EXPECT_TRUE(fails(start({"--disk", scratch / "disk", "--disk-size", "1GB"}), 2, "is not a size"));
   EXPECT_TRUE(fails(start({"--disk", scratch / "disk", "--disk-size", "500"}), 2, "at least 1 MiB"));
   EXPECT_TRUE(fails(start({"--disk", scratch.write("file", ""), "--disk-size", "1g"}), 2, "cannot make the directory"));
+  EXPECT_TRUE(fails(start({"--disk-writes", "1GiB"}), 2, "--disk-writes needs --disk DIR"));
+  EXPECT_TRUE(fails(start({"--disk", scratch / "a", "--disk", scratch / "a/.", "--disk-size", "1g"}), 2, "twice"));
   EXPECT_FALSE(std::filesystem::exists(scratch / "cache"));
 }
 

@@ -14,7 +14,7 @@ int main(int argc, char** argv) try {
   add("--client-kills", plan.client_kills, "And until this many");
   add("--tickets", plan.tickets, "Then send this many through queues, with more kills");
   add("--seconds", plan.seconds, "Fail if either takes longer");
-  app.add_flag("--disk", plan.disk, "Give the sidecars a disk tier, and damage its files at random");
+  app.add_flag("--disk", plan.disk, "Give the sidecars a disk tier on two drives, and damage its files at random");
   app.add_flag("--unprotected", plan.unprotected, "Switch lease protection off, to show that the soak can fail");
   try {
     app.parse(argc, argv);

@@ -1,6 +1,7 @@
 // The soak's supervisor. It strikes a process only after that has done some work, so a kill never hides a hang.
 #include "soak.h"
 
+#include <boost/algorithm/string/erase.hpp>
 #include <thread>
 
 #include "board.h"
@@ -118,8 +119,10 @@ class Soak {
       // One node of a tight round runs out of records before it runs out of bytes.
       const bool has_few = !round_.is_roomy && n == 0;
       flags.insert(flags.end(), {"--peer-timeout", "0.1", "--max-objects", has_few ? "200" : "32768"});
-      if (plan_.disk)
-        flags.insert(flags.end(), {"--disk", node.disk / "", "--disk-size", std::to_string(4 * kArenaBytes)});
+      if (plan_.disk) {
+        flags.insert(flags.end(), {"--disk", node.disk / "0", "--disk", node.disk / "1", "--disk-size",
+                                   std::to_string(2 * kArenaBytes)});
+      }
       if (plan_.unprotected) node.faults.arm("lease.protect", Fault::kFail, 0, INT64_MAX);
       node.sidecar.start();
       node.schedule = {.due = 1 + dice_.below(kAnswersMax)};
@@ -144,7 +147,9 @@ class Soak {
   static void stop_sidecar(Node& node, int signal_number) {
     const int status = node.sidecar.stop(signal_number);
     const std::string log = node.sidecar.process().err();
-    if (status != (signal_number == SIGKILL ? kKilled : 0) || log.find("damaged") != std::string::npos) {
+    // The soak itself damages the drives' files.
+    const bool is_damaged = boost::erase_all_copy(log, "/drives\" is damaged").find("damaged") != std::string::npos;
+    if (status != (signal_number == SIGKILL ? kKilled : 0) || is_damaged) {
       throw Error(KVS_SYSTEM, "a sidecar ended with status {}, and this log:\n{}", status, log);
     }
   }
@@ -201,7 +206,9 @@ class Soak {
       return;
     }
     if (!is_due(node.schedule, node.sidecar.process(), round_.nodes[n].answers, kAnswersMax)) return;
-    if (plan_.disk && test::damage_disk(node.disk / "", dice_.below(UINT64_MAX))) ++board_.counts[kDiskDamage];
+    if (plan_.disk && test::damage_disk(node.disk / std::to_string(dice_.below(2)), dice_.below(UINT64_MAX))) {
+      ++board_.counts[kDiskDamage];
+    }
     if (dice_.one_in(4)) {
       ++board_.counts[kSidecarFreezes];
       freeze(node.schedule, node.sidecar.process());

@@ -54,6 +54,24 @@ inline bool damage_disk(const std::string& dir, uint64_t seed) {
   return pwrite(file.get(), bytes.data(), bytes.size(), at) > 0;
 }
 
+// While this lives the file is a named pipe, so whoever opens it hangs as on a dead disk.
+class Hang {
+ public:
+  explicit Hang(std::filesystem::path path) : path_(std::move(path)) {
+    std::filesystem::rename(path_, aside_);
+    if (mkfifo(path_.c_str(), S_IRWXU) != 0) throw_errno("cannot make a pipe");
+  }
+  Hang(const Hang&) = delete;
+  Hang& operator=(const Hang&) = delete;
+  ~Hang() {
+    const Fd both_ends(open(path_.c_str(), O_RDWR));
+    (void)rename(aside_.c_str(), path_.c_str());
+  }
+
+ private:
+  std::filesystem::path path_, aside_ = path_.string() + ".aside";
+};
+
 class DiskNode : private Scratch, public Sidecar {
  public:
   explicit DiskNode(Words sidecar_flags = {"--size", "1MiB"}, const std::string& disk_size = "64MiB",

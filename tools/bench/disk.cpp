@@ -45,37 +45,46 @@ double fio_rate(const std::string& dir) {
   return nlohmann::json::parse(fio.out).at("jobs").at(0).at("read").at("bw_bytes").get<double>() / 1e9;
 }
 
-}  // namespace
-
-Figures measure_disk() {
+// Each rank stores its own objects of a batch, and one lock takes those of all ranks.
+Figures measure_reads(const char* name, size_t ranks, size_t object_bytes) {
   if (rig::run({"env", "fio", "--version"}).status != 0) throw Error(KVS_INVALID, "the row disk needs fio; install it");
   const DiskScratch dir;
   const rig::Sidecar sidecar({"--size", std::to_string(2 * kBatchBytes), "--eviction", "lru", "--disk", dir.path,
                               "--disk-size", std::to_string(32 * kDiskVolume)});
-  const rig::Client client(sidecar.dir());
+  const rig::Ranks client(sidecar.dir(), ranks);
   const Buffer source(kDiskVolume);
   source.fill();
+  const size_t rank_bytes = kBatchBytes / ranks, keys = rank_bytes / object_bytes;
   for (size_t at = 0; at < kDiskVolume; at += kBatchBytes) {
-    Chain(at, kBatchObjects).put(client, source.data() + at, kLargeBytes);
-    if (!rig::eventually([&] { return client.stat("disk_backlog") == 0; })) throw Error(KVS_TIMEOUT, "the disk hangs");
+    for (size_t rank = 0; rank < ranks; ++rank) {
+      Chain(at, keys).put(client[rank], source.data() + at + rank * rank_bytes, object_bytes);
+    }
+    if (!rig::eventually([&] { return sidecar.stat("disk_backlog") == 0; })) throw Error(KVS_TIMEOUT, "the disk hangs");
   }
   const auto read_all = [&] {
     double seconds = 0;
     for (size_t at = 0; at < kDiskVolume; at += kBatchBytes) {
-      const Chain batch(at, kBatchObjects);
+      const Chain batch(at, keys);
       std::optional<rig::Lease> lease;
-      seconds += seconds_of([&] { lease.emplace(batch.lock(client)); });
-      for (size_t i = 0; i < kBatchObjects; ++i) {
+      seconds += seconds_of([&] { lease.emplace(client.lock(batch.keys())); });
+      if (lease->hits() != keys) throw Error(KVS_NOT_FOUND, "only {} of {} stored keys hit", lease->hits(), keys);
+      for (size_t i = 0; i < keys * ranks; ++i) {
+        const char* const stored = source.data() + at + i % ranks * rank_bytes + i / ranks * object_bytes;
         if (lease->result().objects[i].flags != KVS_OBJECT_FROM_DISK) throw Error(KVS_EXISTS, "a read hit in RAM");
-        if (lease->bytes(i) != std::string_view(source.data() + at + i * kLargeBytes, kLargeBytes)) {
+        if (lease->bytes(i) != std::string_view(stored, object_bytes)) {
           throw Error(KVS_CORRUPT, "an object came back with wrong bytes");
         }
       }
     }
     return std::vector{kDiskVolume / seconds / 1e9};
   };
-  return alternate({{.name = "disk", .unit = "GB/s", .floor_is = "fio: direct reads of the same files"}}, read_all,
+  return alternate({{.name = name, .unit = "GB/s", .floor_is = "fio: direct reads of the same files"}}, read_all,
                    [&] { return std::vector{fio_rate(dir.path)}; });
 }
+
+}  // namespace
+
+Figures measure_disk() { return measure_reads("disk", 1, kLargeBytes); }
+Figures measure_disk_ranks() { return measure_reads("disk_ranks", 8, 64 * kKiB); }
 
 }  // namespace kvside::bench

@@ -40,22 +40,17 @@ std::array<double, 2> turns_for(size_t keys) {
   const Chain chain(0, keys);
   const std::string bytes = rig::pattern("prompt", keys * kBlockBytes);
   rig::Client writer(owner.dir());
-  std::vector<rig::Client> ranks;
-  std::vector<kvs_namespace*> spaces;
+  const rig::Ranks ranks(reader.dir(), kRanks);
   for (const std::string& name : rig::numbered("rank", kRanks)) {
     rig::check(writer.use(name));
     chain.put(writer, bytes.data(), kBlockBytes);
-    rig::check(ranks.emplace_back(reader.dir()).use(name));
-    spaces.push_back(ranks.back().space());
   }
-  kvs_query query = ranks.front().query(chain.keys());
-  query.spaces = spaces.data();
-  query.space_count = kRanks;
-  lock_prompt(ranks.front(), query, bytes, keys);
-  lock_prompt(ranks.front(), query, bytes, 0);
-  if (!rig::eventually([&] { return ranks.front().stat("bytes_held") == 0; }))
+  const kvs_query query = ranks.query(chain.keys());
+  lock_prompt(ranks[0], query, bytes, keys);
+  lock_prompt(ranks[0], query, bytes, 0);
+  if (!rig::eventually([&] { return ranks[0].stat("bytes_held") == 0; }))
     throw Error(KVS_TIMEOUT, "the prompt is still held");
-  return {longest_turn_ms(ranks.front()), longest_turn_ms(writer)};
+  return {longest_turn_ms(ranks[0]), longest_turn_ms(writer)};
 }
 
 }  // namespace

@@ -29,6 +29,7 @@ Figures measure_layers();
 Figures measure_send();
 Figures measure_handoff();
 Figures measure_disk();
+Figures measure_disk_ranks();
 Figures measure_restart();
 Figures measure_scale();
 Figures measure_loaded();

@@ -146,4 +146,25 @@ std::string Client::report(const char* topic) const {
 
 uint64_t Client::stat(const std::string& name) const { return nlohmann::json::parse(report("stats")).at(name); }
 
+Ranks::Ranks(const std::string& dir, size_t count) {
+  for (const std::string& name : numbered("rank", count)) {
+    check(clients_.emplace_back(dir).use(name));
+    spaces_.push_back(clients_.back().space());
+  }
+}
+
+kvs_query Ranks::query(Keys keys) const {
+  kvs_query query = clients_.front().query(keys);
+  query.spaces = spaces_.data();
+  query.space_count = spaces_.size();
+  return query;
+}
+
+Lease Ranks::lock(Keys keys) const {
+  const kvs_query asked = query(keys);
+  kvs_id id = 0;
+  check(kvs_lock(clients_.front().get(), &asked, &id));
+  return {clients_.front().get(), id};
+}
+
 }  // namespace kvside::rig

@@ -85,4 +85,19 @@ class Client {
   kvs_namespace* spaces_ = nullptr;  // What a query points to.
 };
 
+// A client for each rank of a sharded model, in the namespaces "rank0", "rank1" and so on.
+class Ranks {
+ public:
+  Ranks(const std::string& dir, size_t count);
+
+  const Client& operator[](size_t rank) const { return clients_[rank]; }
+  // These two name all ranks, for the first client.
+  [[nodiscard]] kvs_query query(Keys keys) const;
+  [[nodiscard]] Lease lock(Keys keys) const;
+
+ private:
+  std::vector<Client> clients_;
+  std::vector<kvs_namespace*> spaces_;
+};
+
 }  // namespace kvside::rig

@@ -11,7 +11,8 @@ Backlog::Backlog(Store& store, const Records& records)
 
 bool Backlog::add(Slot slot) {
   if (extent_bytes(objects_[slot].size) > bytes_max_) return false;
-  if (places_[slot].list == nullptr) places_[slot] = {&unpinned_, unpinned_.insert(unpinned_.end(), slot)};
+  places_[slot] = {&unpinned_, unpinned_.insert(unpinned_.end(), slot)};
+  bytes_ += extent_bytes(objects_[slot].size);
   pin_more();
   // A namespace that waits for its quota holds up no other.
   if (places_[slot].list == &unpinned_ && !fits_quota(unpinned_.front()) && fits_arena(slot) && fits_quota(slot))
@@ -20,10 +21,20 @@ bool Backlog::add(Slot slot) {
 }
 
 bool Backlog::remove(Slot slot) {
+  if (!has(slot)) return false;
+  if (places_[slot].list == &pinned_) removed_.push_back(slot);
+  unlist(slot);
+  return true;
+}
+
+void Backlog::unlist(Slot slot) {
   const Place place = std::exchange(places_[slot], {});
-  if (place.list == &pinned_) removed_.push_back(slot);
-  if (place.list != nullptr) place.list->erase(place.at);
-  return place.list != nullptr;
+  place.list->erase(place.at);
+  bytes_ -= extent_bytes(objects_[slot].size);
+}
+
+bool Backlog::is_wanted(Slot slot) const {
+  return namespaces_.at(objects_[slot].space)->state == State::kLive && objects_.ttl_seconds(slot) == 0;
 }
 
 void Backlog::settle() {
@@ -62,11 +73,6 @@ void Backlog::count(Slot slot, int64_t change) {
     held->bytes += change * extent_bytes(objects_[slot].size);
     held->pins += change;
   }
-}
-
-void Backlog::pop() {
-  places_[pinned_.front()] = {};
-  pinned_.pop_front();
 }
 
 void Backlog::release(Slot slot) {

@@ -13,20 +13,25 @@ class Backlog {
  public:
   Backlog(Store& store, const Records& records);
 
-  // False if the object is too large ever to be pinned.
+  // For an object that does not wait yet. False if it is too large ever to be pinned.
   [[nodiscard]] bool add(Slot slot);
   // Returns whether the object was waiting. add() and remove() free nothing, so the store's observer may call them.
   bool remove(Slot slot);
   // Unpins what was removed, and pins the next in its place.
   void settle();
 
-  // kNoSlot if none is pinned.
-  [[nodiscard]] Slot front() const { return pinned_.empty() ? kNoSlot : pinned_.front(); }
-  // The front stays pinned, until it is given to release().
-  void pop();
+  // Those that are pinned.
+  [[nodiscard]] const std::list<Slot>& ready() const { return pinned_; }
+  // False once its namespace is flushed, or it has a time to live.
+  [[nodiscard]] bool is_wanted(Slot slot) const;
+  // Takes one that is ready. It stays pinned, until it is given to release().
+  void take(Slot slot) { unlist(slot); }
   void release(Slot slot);
 
   [[nodiscard]] uint64_t size() const { return all_.pins + unpinned_.size(); }
+  // These two leave out what was taken.
+  [[nodiscard]] bool has(Slot slot) const { return places_[slot].list != nullptr; }
+  [[nodiscard]] uint64_t bytes() const { return bytes_; }
 
  private:
   struct Place {
@@ -39,13 +44,14 @@ class Backlog {
 
   [[nodiscard]] bool fits_arena(Slot slot) const;
   [[nodiscard]] bool fits_quota(Slot slot) const;
+  void unlist(Slot slot);
   void pin(Slot slot);
   void pin_more();
   void count(Slot slot, int64_t change);
 
   Objects& objects_;
   const Namespaces& namespaces_;
-  uint64_t bytes_max_, pins_max_;
+  uint64_t bytes_max_, pins_max_, bytes_ = 0;
   Held all_;
   std::vector<Held> by_space_ = std::vector<Held>(kNamespacesMax);
   std::list<Slot> pinned_, unpinned_;

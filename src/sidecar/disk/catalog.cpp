@@ -17,7 +17,7 @@ uint64_t Catalog::load(const SegmentFiles& folder) {
   folder.visit_segments([&](uint64_t number, const std::optional<Entries>& found, uint64_t payload_bytes) {
     newest_ = number - 1;
     add_segment();
-    set_payload_bytes(payload_bytes);
+    set_payload_bytes(number, payload_bytes);
     damaged += found ? found->damaged : 1;
     // Payload that no entry covers is from a removal or a write that a crash cut short. Padding is zeros already.
     uint64_t covered = 0;
@@ -33,7 +33,7 @@ uint64_t Catalog::load(const SegmentFiles& folder) {
         deletions.entries[number].insert(segments_.at(number).entries.size());
       has_skipped |= id == ids.end();
       if (id != ids.end() && record.size != 0) cover(record.offset, record.size);
-      append(id != ids.end() ? id->second : kNoNamespace, record);
+      append(number, id != ids.end() ? id->second : kNoNamespace, record);
     }
     cover(payload_bytes, 0);
     collect(number);
@@ -90,14 +90,17 @@ uint64_t Catalog::objects_in(NamespaceId space) const {
 
 // ---- Adding ----
 
-void Catalog::add_segment() { segment_bytes_ += segments_[++newest_].bytes(); }
+uint64_t Catalog::add_segment() {
+  segment_bytes_ += segments_[++newest_].bytes();
+  return newest_;
+}
 
 Catalog::Spaces::iterator Catalog::add_space(NamespaceId id, uint64_t number) {
-  namespaces_.usage(namespace_slot(id)).is_on_disk = true;
+  ++namespaces_.usage(namespace_slot(id)).drives;
   return spaces_.emplace(id, Space{number}).first;
 }
 
-Catalog::Entry& Catalog::add(NamespaceId space, const ObjectRecord& object, uint64_t offset) {
+Catalog::Entry& Catalog::add(uint64_t segment, NamespaceId space, const ObjectRecord& object, uint64_t offset) {
   auto found = spaces_.find(space);
   if (found == spaces_.end()) found = add_space(space, random_id() % kNumberMax);
   EntryRecord record{.space = found->second.number,
@@ -106,26 +109,26 @@ Catalog::Entry& Catalog::add(NamespaceId space, const ObjectRecord& object, uint
                      .checksum = object.checksum,
                      .key_size = object.key_size};
   std::ranges::copy(object.key(), record.key_bytes.begin());
-  set_payload_bytes(offset + object.size);
-  return append(space, record);
+  set_payload_bytes(segment, offset + object.size);
+  return append(segment, space, record);
 }
 
-void Catalog::set_payload_bytes(uint64_t bytes) {
-  Segment& segment = segments_.at(newest_);
+void Catalog::set_payload_bytes(uint64_t number, uint64_t bytes) {
+  Segment& segment = segments_.at(number);
   segment_bytes_ += in_blocks(bytes) - in_blocks(std::exchange(segment.payload_bytes, bytes));
 }
 
-Catalog::Entry& Catalog::append(NamespaceId space, const EntryRecord& record) {
-  Segment& segment = segments_.at(newest_);
+Catalog::Entry& Catalog::append(uint64_t number, NamespaceId space, const EntryRecord& record) {
+  Segment& segment = segments_.at(number);
   segment_bytes_ -= segment.bytes();
-  segment.entries.push_back({record, space, newest_, static_cast<uint32_t>(segment.entries.size())});
+  segment.entries.push_back({record, space, number, static_cast<uint32_t>(segment.entries.size())});
   segment_bytes_ += segment.bytes();
   ++entries_;
   Entry& entry = segment.entries.back();
   if (space == kNoNamespace) return entry;
 
   ++objects_;
-  ++segment.objects;
+  segment.sole_space = segment.objects++ == 0 || segment.sole_space == space ? space : kNoNamespace;
   ++spaces_.at(space).objects;
   if (Entry* old = find(space, record.key())) forget(*old);
   entry.next = std::exchange(buckets_[bucket_of(space, record.key())], &entry);
@@ -169,7 +172,7 @@ void Catalog::collect(Spaces::iterator space) {
   const uint16_t record = namespace_slot(space->first);
   deletions.spaces.insert(space->second.number);
   spaces_.erase(space);
-  namespaces_.usage(record).is_on_disk = false;
+  --namespaces_.usage(record).drives;
   namespaces_.collect(record);
 }
 

@@ -1,4 +1,4 @@
-// The in-memory index of what the disk holds. The catalog does no I/O: it lists what the writer must erase from the
+// The in-memory index of what one drive holds. The catalog does no I/O: it lists what the writer must erase from the
 // files.
 //
 // Invariant: a key has at most one entry. Any other entry that the files have for the key is listed for deletion.
@@ -27,6 +27,7 @@ class Catalog {
     std::deque<Entry> entries;
     uint64_t payload_bytes = 0;
     uint64_t objects = 0;
+    NamespaceId sole_space = kNoNamespace;  // Unless the segment has had objects of several.
   };
   // A namespace with objects on disk. Its record in shared memory stays in use, and so its layout stays in force.
   struct Space {
@@ -44,10 +45,10 @@ class Catalog {
   [[nodiscard]] Entry* find(NamespaceId space, std::string_view key) const;
   // Null if the entry is forgotten.
   [[nodiscard]] Entry* at(uint64_t segment, uint32_t index);
-  // Starts a segment, which is then the newest.
-  void add_segment();
-  // The payload goes to the newest segment, at this offset. An entry that the key had is forgotten.
-  Entry& add(NamespaceId space, const ObjectRecord& object, uint64_t offset);
+  // Starts a segment, which is then the newest, and returns its number.
+  uint64_t add_segment();
+  // The payload goes to this offset of the segment.
+  Entry& add(uint64_t segment, NamespaceId space, const ObjectRecord& object, uint64_t offset);
   // A segment and a namespace are dropped with their last entry, so this call can invalidate references to them.
   void forget(Entry& entry);
   // Forgets the entries of a segment that `goes` picks. The segment need not exist.
@@ -74,8 +75,8 @@ class Catalog {
   std::map<uint64_t, NamespaceId> load_spaces(const SegmentFiles& folder, uint64_t& damaged);
   Spaces::iterator add_space(NamespaceId id, uint64_t number);
   void collect(Spaces::iterator space);
-  Entry& append(NamespaceId space, const EntryRecord& record);
-  void set_payload_bytes(uint64_t bytes);
+  Entry& append(uint64_t number, NamespaceId space, const EntryRecord& record);
+  void set_payload_bytes(uint64_t number, uint64_t bytes);
   void collect(uint64_t segment);
   [[nodiscard]] uint64_t bucket_of(NamespaceId space, std::string_view key) const;
 

@@ -25,8 +25,10 @@ constexpr uint32_t kSegmentEntriesMax = 4096;
 // Far past any object, and far from overflow.
 constexpr uint64_t kOffsetMax = uint64_t{1} << 46U;
 
-// The highest number of a file. A segment's number and an entry's index then fit one cursor.
+// The highest number of a file.
 constexpr uint64_t kNumberMax = uint64_t{1} << 50U;
+// Segments count up from 1. A drive, a segment's number and an entry's index fit one cursor.
+constexpr uint64_t kSegmentNumberMax = uint64_t{1} << 45U;
 
 // The same in every version.
 struct FileHeader {

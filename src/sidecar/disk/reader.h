@@ -1,8 +1,6 @@
 #pragma once
 
-#include "sidecar/disk/catalog.h"
-#include "sidecar/disk/counters.h"
-#include "sidecar/loop/workers.h"
+#include "sidecar/disk/drive.h"
 #include "ucx/wire.h"
 
 namespace kvside::disk {
@@ -12,28 +10,23 @@ namespace kvside::disk {
 class Reader {
  public:
   struct Wanted {
+    Drive* drive;
     const Catalog::Entry* entry;  // Null if the entry has gone.
     char* into;
     uint32_t checksum;
   };
 
-  Reader(const SegmentFiles& folder, Catalog& catalog, Counters& counters, const Signal& news);
+  Reader(Counters& counters, const Signal& news) : counters_(counters), news_(news) {}
 
   // An object that cannot be read lands with a wrong checksum, and is forgotten.
   void read(uint64_t transfer, std::span<const Wanted> objects, Time now);
-  // The transfer still ends with news, once it can write no more. Returns the position from which on no object will be
-  // written or reported, or SIZE_MAX.
-  size_t cancel(uint64_t transfer);
-  std::vector<ucx::Landed> take_news(Time now);
-
-  [[nodiscard]] const Workers& workers() const { return workers_; }
+  // The transfer still ends with news, once it can write no more. Returns the positions of the objects that no
+  // running read writes.
+  std::vector<size_t> cancel(uint64_t transfer);
+  // Call once the drives' readers have finished what they had done.
+  std::vector<ucx::Landed> take_news();
 
  private:
-  struct Transfer {
-    std::vector<std::optional<uint32_t>> checksums;
-    size_t reported = 0, runs = 0;
-    std::vector<size_t> starts;  // The first position of each run.
-  };
   // Objects that lie close together in one segment, and so take one read.
   struct Run {
     struct Item {
@@ -42,22 +35,27 @@ class Reader {
       uint32_t checksum;
     };
 
+    Drive* drive = nullptr;
     uint64_t segment = 0;
+    size_t first = SIZE_MAX;  // The least of its positions.
     std::vector<Item> items;
     std::vector<Piece> pieces;
   };
+  struct Transfer {
+    std::vector<std::optional<uint32_t>> checksums;
+    size_t reported = 0;
+    std::list<Run> runs;  // Those that have not ended, in the order in which each drive begins them.
+  };
 
+  static std::vector<Run> runs_of(std::span<const Wanted> objects);
   void post(uint64_t transfer, Run run, Time now);
-  void finish(uint64_t transfer, const Run& run, std::span<const uint32_t> checksums);
+  void finish(uint64_t transfer, std::list<Run>::iterator run, std::span<const uint32_t> checksums);
   void note_news(uint64_t transfer);
 
-  const SegmentFiles& folder_;
-  Catalog& catalog_;
   Counters& counters_;
   const Signal& news_;
   std::map<uint64_t, Transfer> transfers_;
   std::set<uint64_t> changed_;
-  Workers workers_;
 };
 
 }  // namespace kvside::disk

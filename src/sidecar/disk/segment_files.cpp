@@ -1,9 +1,11 @@
 #include "sidecar/disk/segment_files.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/vfs.h>
 
 #include <charconv>
 #include <cstring>
@@ -117,6 +119,14 @@ uint64_t SegmentFiles::bytes_available() const {
   return is_known ? system.f_bavail * system.f_frsize : INT64_MAX;
 }
 
+// The commonest drives in servers are rated for one write of their whole size a day, for five years.
+uint64_t SegmentFiles::bytes_survived_a_day() const {
+  constexpr uint64_t kEndless = uint64_t{1} << 50U;
+  struct statfs system {};
+  const bool wears = fstatfs(dir_.get(), &system) == 0 && system.f_blocks != 0 && system.f_type != TMPFS_MAGIC;
+  return wears ? std::min<uint64_t>(system.f_blocks * system.f_frsize, kEndless) : kEndless;
+}
+
 std::string SegmentFiles::contents(const std::string& name, size_t bytes_max) const {
   check_stop_();
   const Fd file = open(name, O_RDONLY | O_NONBLOCK);
@@ -136,6 +146,7 @@ void SegmentFiles::visit_segments(
     const std::function<void(uint64_t, const std::optional<Entries>&, uint64_t)>& visit) const {
   std::set<uint64_t> numbers = list(kKeys);
   numbers.merge(list(kData));
+  std::erase_if(numbers, [](uint64_t number) { return number == 0 || number >= kSegmentNumberMax; });
   for (const uint64_t number : numbers) {
     struct stat payload {};
     fstatat(dir_.get(), file_name(number, kData).c_str(), &payload, AT_SYMLINK_NOFOLLOW);
@@ -244,6 +255,7 @@ void SegmentFiles::erase(const Deletions& deletions) {
 
 void SegmentFiles::unlink(const std::string& name) {
   if (unlinkat(dir_.get(), name.c_str(), 0) != 0 && errno != ENOENT) fail("cannot delete a file");
+  ++steps_;
   written_.erase(name);
   erased_.erase(name);
   erased_.insert(".");
@@ -266,6 +278,7 @@ void SegmentFiles::erase_payload(uint64_t segment, const Spans& spans) {
     uint64_t end = start;
     for (; next != spans.end() && next->first == end; ++next) end += next->second;
     if (start < file_bytes) write_zeros(file, start, std::min(end, file_bytes) - start);
+    ++steps_;
   }
 }
 
@@ -275,6 +288,7 @@ void SegmentFiles::erase_entries(uint64_t segment, const std::set<uint32_t>& ind
   for (const uint32_t index : indices) {
     if (entry_offset(index + 1) > file_bytes) break;
     write_all(file, {kZeros.data(), kZeros.size()}, entry_offset(index));
+    ++steps_;
   }
 }
 
@@ -296,6 +310,7 @@ void SegmentFiles::sync(std::set<std::string>& names) {
   for (; !names.empty(); names.erase(names.begin())) {
     const Fd file = open(*names.begin(), O_RDONLY);
     if (file ? fsync(file.get()) != 0 : errno != ENOENT) fail("cannot sync a file");
+    ++steps_;
   }
 }
 

@@ -1,7 +1,8 @@
-// The disk tier's directory, and all I/O on it. Every call blocks, so only the start and the worker threads make calls.
-// No file stays open between calls, so a file that is deleted or replaced is noticed.
+// The disk tier's directory on one drive, and all I/O on it. Every call blocks, so only the start and the worker
+// threads make calls. No file stays open between calls, so a file that is deleted or replaced is noticed.
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -53,6 +54,7 @@ class SegmentFiles {
   void wipe() const;
   // What its file system has left.
   [[nodiscard]] uint64_t bytes_available() const;
+  [[nodiscard]] uint64_t bytes_survived_a_day() const;
 
   // visit_spaces() and visit_segments() go through the files in the order of their numbers, and give nothing for a file
   // that is not whole.
@@ -75,6 +77,8 @@ class SegmentFiles {
   // What was erased, or all that was written, then outlasts a loss of power.
   void sync_erased();
   void sync_all();
+  // Any thread may ask. It grows while those functions get on, which can take minutes in all.
+  [[nodiscard]] uint64_t steps() const { return steps_; }
 
  private:
   [[nodiscard]] std::set<uint64_t> list(std::string_view ending) const;
@@ -93,6 +97,7 @@ class SegmentFiles {
   std::filesystem::path path_;
   std::function<void()> check_stop_;
   Fd dir_;
+  std::atomic<uint64_t> steps_ = 0;
   std::set<std::string> written_, erased_;  // Files that are not synced yet. "." is the directory.
 };
 

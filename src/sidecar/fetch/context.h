@@ -22,8 +22,8 @@ struct PullCounters {
 };
 
 struct Fetches {
-  // Whether the disk may have some of what the query lacks, and answers. A stalled disk sets `shortfall`.
-  [[nodiscard]] bool can_use_disk(const Query& query, kvs_status& shortfall, Time now) const;
+  // Whether the disk may have some of what the query lacks.
+  [[nodiscard]] bool can_use_disk(const Query& query) const;
 
   Store& store;
   Jobs& jobs;

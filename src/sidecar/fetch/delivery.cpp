@@ -135,8 +135,9 @@ void Delivery::abandon() {
   for (const Transfer& transfer : by_source_) {
     if (!transfer.is_running) continue;
     // A disk may hang for good, so it keeps only the room of the reads that it has begun.
-    for (size_t position = transfer.source->cancel(transfer.id); position < transfer.items.size(); ++position)
-      objects.unpin(std::exchange(items_[transfer.items[position]].slot, kNoSlot));
+    for (const size_t position : transfer.source->cancel(transfer.id)) {
+      if (const Slot slot = std::exchange(items_[transfer.items[position]].slot, kNoSlot)) objects.unpin(slot);
+    }
   }
   give_back_room();
 }

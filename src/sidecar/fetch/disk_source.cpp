@@ -3,20 +3,22 @@
 namespace kvside {
 
 // For a large query, a look at each key would take too long for one turn.
-bool Fetches::can_use_disk(const Query& query, kvs_status& shortfall, Time now) const {
+bool Fetches::can_use_disk(const Query& query) const {
   if (disk == nullptr) return false;
-  const bool may_have_some =
-      query.keys.size() > keys_per_slice(query.spaces.size())
-          ? std::ranges::any_of(query.spaces, [&](NamespaceId space) { return disk->objects_in(space) != 0; })
-          : std::ranges::count(store.find_in_any_tier({query.spaces, query.keys, true}), kOnDisk) != 0;
-  if (may_have_some && disk->is_stalled(now)) shortfall = KVS_TIMEOUT;
-  return may_have_some && !disk->is_stalled(now);
+  return query.keys.size() > keys_per_slice(query.spaces.size())
+             ? std::ranges::any_of(query.spaces, [&](NamespaceId space) { return disk->objects_in(space) != 0; })
+             : std::ranges::count(store.find_in_any_tier({query.spaces, query.keys, true}), kOnDisk) != 0;
 }
 
-void DiskSource::refresh(Time /*now*/) {
+void DiskSource::refresh(Time now) {
   const std::span<const Slot> held = wanted_.held();
-  offer.resize(held.size());
-  for (uint32_t entry = 0; entry < held.size(); ++entry) offer[entry] = held[entry] == kNoSlot ? find(entry) : Extent{};
+  offer.assign(held.size(), {});
+  bool is_cut = false;
+  for (uint32_t entry = 0; entry < held.size(); ++entry) {
+    if (held[entry] != kNoSlot) continue;
+    offer[entry] = tier_.find_readable(wanted_.space_of(entry), wanted_.key_of(entry), now, is_cut);
+  }
+  cut_by = is_cut ? KVS_TIMEOUT : KVS_OK;
 }
 
 void DiskSource::read(uint64_t transfer, std::span<const Target> targets, Time now) {
@@ -26,7 +28,7 @@ void DiskSource::read(uint64_t transfer, std::span<const Target> targets, Time n
 }
 
 bool DiskSource::is_current(uint32_t entry) const {
-  const Extent latest = find(entry);
+  const Extent latest = tier_.find(wanted_.space_of(entry), wanted_.key_of(entry));
   return latest.flags != 0 && latest.size == offer[entry].size && latest.checksum == offer[entry].checksum;
 }
 

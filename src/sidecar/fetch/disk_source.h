@@ -13,12 +13,10 @@ class DiskSource final : public Source {
   void ask(std::span<const uint32_t> /*keys*/, Time now) override { refresh(now); }
   void refresh(Time now) override;
   void read(uint64_t transfer, std::span<const Target> targets, Time now) override;
-  size_t cancel(uint64_t transfer) override { return tier_.cancel(transfer); }
+  std::vector<size_t> cancel(uint64_t transfer) override { return tier_.cancel(transfer); }
   [[nodiscard]] bool is_current(uint32_t entry) const override;
 
  private:
-  [[nodiscard]] Extent find(uint32_t entry) const { return tier_.find(wanted_.space_of(entry), wanted_.key_of(entry)); }
-
   Wanted& wanted_;
   disk::Tier& tier_;
 };

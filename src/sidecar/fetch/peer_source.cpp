@@ -159,9 +159,9 @@ void PeerSource::read(uint64_t transfer, std::span<const Target> targets, Time /
   peers_.engine.read(transfer, link_->remote(), link_->door(), request.pack(), std::move(into));
 }
 
-size_t PeerSource::cancel(uint64_t transfer) {
+std::vector<size_t> PeerSource::cancel(uint64_t transfer) {
   peers_.engine.cancel(transfer);
-  return SIZE_MAX;
+  return {};
 }
 
 void PeerSource::arrived(std::span<const Target> all, std::span<const uint32_t> damaged, Time now) {

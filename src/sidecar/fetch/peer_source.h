@@ -17,7 +17,7 @@ class PeerSource final : public Source {
   [[nodiscard]] bool is_asking() const override { return state_ == State::kConnecting || state_ == State::kAsked; }
   void refresh(Time now) override;
   void read(uint64_t transfer, std::span<const Target> targets, Time now) override;
-  size_t cancel(uint64_t transfer) override;
+  std::vector<size_t> cancel(uint64_t transfer) override;
   void release(Time now) override;
   void arrived(std::span<const Target> all, std::span<const uint32_t> damaged, Time now) override;
   void ended(ucx::Landed::State how, bool has_failed, Time now) override;

@@ -67,8 +67,8 @@ class Source {
   virtual void refresh(Time now) = 0;
   // The job hears of the transfer through landed(), with a checksum for each target in turn.
   virtual void read(uint64_t transfer, std::span<const Target> targets, Time now) = 0;
-  // The transfer still reports its end. Returns the first target from which on nothing will be written, or SIZE_MAX.
-  virtual size_t cancel(uint64_t transfer) = 0;
+  // The transfer still reports its end. Returns the positions of targets that it will write no more meanwhile.
+  virtual std::vector<size_t> cancel(uint64_t transfer) = 0;
   // Ends the source's part in the round.
   virtual void release(Time /*now*/) {}
 

@@ -34,7 +34,7 @@ Examples:
 
 // The flags that need more than CLI11's conversion.
 struct Texts {
-  std::string size, listen, http, file, peer_limit, spill_rate, disk_size;
+  std::string size, listen, http, file, peer_limit, spill_rate, disk_size, disk_writes;
   std::string eviction = "learned", log_level = "info", log_format = "text", transport = "auto";
   std::vector<std::string> peers;
   double lock_wait = 5, peer_timeout = 1;
@@ -79,8 +79,12 @@ void add_options(CLI::App& app, Config& config, Texts& texts) {
   option("--size", texts.size, "SIZE", "Payload bytes of the arena: 64KiB, 8GiB, 8g, or 80% of the memory limit");
   option("--max-objects", config.max_objects, "N", "Evict past this many (default: SIZE / 4KiB, up to 4194304)")
       ->transform(whole_number_to(kObjectsMax));
-  option("--disk", config.disk, "DIR", "Also write the objects here, and read back what the arena has lost");
-  option("--disk-size", texts.disk_size, "SIZE", "The most that those files take");
+  option("--disk", config.disks, "DIR",
+         "Also write the objects here, and read back what the arena has lost; may repeat")
+      ->allow_extra_args(false);
+  option("--disk-size", texts.disk_size, "SIZE", "The most that the files take on each --disk");
+  option("--disk-writes", texts.disk_writes, "SIZE",
+         "The most that is written to each --disk in a day (default: the size of its file system)");
   option("--listen", texts.listen, "HOST:PORT", "Serve peers here; port 0 picks a free one");
   option("--peer", texts.peers, "HOST:PORT", "Pull misses from this sidecar; may repeat")->delimiter(',');
   option("--directory", config.directory, "URL", "Find peers through this Valkey or Redis: redis[s]://HOST:PORT");
@@ -254,13 +258,21 @@ std::optional<Address> address_of_flag(const char* flag, const std::string& text
   }
 }
 
-uint64_t disk_bytes(const std::string& dir, const std::string& size) {
-  if (dir.empty() && size.empty()) return 0;
-  if (dir.empty()) throw Error(KVS_INVALID, "--disk-size needs --disk DIR");
-  if (size.empty()) throw Error(KVS_INVALID, "with --disk, --disk-size is needed, such as --disk-size 500GiB");
-  const uint64_t bytes = bytes_of_flag("--disk-size", size, kDiskBytesMax);
-  if (bytes < kDiskBytesLeast) throw Error(KVS_INVALID, "--disk-size is at least 1 MiB, not {}", size);
-  return bytes;
+void set_disk_sizes(Config& config, const Texts& texts) {
+  if (config.disks.empty()) {
+    if (texts.disk_size.empty() && texts.disk_writes.empty()) return;
+    throw Error(KVS_INVALID, "{} needs --disk DIR", texts.disk_size.empty() ? "--disk-writes" : "--disk-size");
+  }
+  if (config.disks.size() > kDisksMax) throw Error(KVS_INVALID, "--disk may repeat up to {} times", kDisksMax);
+  if (texts.disk_size.empty())
+    throw Error(KVS_INVALID, "with --disk, --disk-size is needed, such as --disk-size 500GiB");
+  const auto bytes_of = [](const char* flag, const std::string& text) {
+    const uint64_t bytes = bytes_of_flag(flag, text, kDiskBytesMax);
+    if (bytes < kDiskBytesLeast) throw Error(KVS_INVALID, "{} is at least 1 MiB, not {}", flag, text);
+    return bytes;
+  };
+  config.disk_size = bytes_of("--disk-size", texts.disk_size);
+  if (!texts.disk_writes.empty()) config.disk_writes = bytes_of("--disk-writes", texts.disk_writes);
 }
 
 void check_transport(const Config& config, const std::string& name) {
@@ -297,7 +309,7 @@ void finish(Config& config, const Texts& texts) {
 
   if (texts.size.empty()) throw Error(KVS_INVALID, "--size is needed, such as --size 8GiB");
   config.size = bytes_of_flag("--size", texts.size.ends_with('%') ? share_of_memory(texts.size) : texts.size);
-  config.disk_size = disk_bytes(config.disk, texts.disk_size);
+  set_disk_sizes(config, texts);
   config.peer_limit_bytes = texts.peer_limit.empty() ? std::max(config.size / 2, kDefaultPeerLimitLeast)
                                                      : bytes_of_flag("--peer-limit", texts.peer_limit);
   if (!texts.spill_rate.empty())

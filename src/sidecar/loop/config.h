@@ -29,6 +29,8 @@ struct Address {
 // Parses an address to connect to.
 Address peer_address(std::string_view text);
 
+constexpr size_t kDisksMax = 32;
+
 struct Config {  // NOLINT(clang-analyzer-optin.performance.Padding): there is only one.
   std::string dir;
   std::string group;
@@ -43,8 +45,9 @@ struct Config {  // NOLINT(clang-analyzer-optin.performance.Padding): there is o
   bool logs_json = false;
   std::optional<Address> http;
 
-  std::string disk;
-  uint64_t disk_size = 0;
+  std::vector<std::string> disks;
+  uint64_t disk_size = 0;    // Of each.
+  uint64_t disk_writes = 0;  // Bytes a day, to each. 0 goes by the drive.
 
   bool small_pages = false;
   std::string hugetlbfs;

@@ -85,7 +85,7 @@ void add_stats(Families& families, Report stats) {
       {{"version", stats.at("version")}, {"transport", stats.at("transport")}, {"role", stats.at("role")}}, 1);
   families.add_value("draining", "1 while the sidecar refuses new work.", {}, stats.at("draining") == true ? 1 : 0);
   if (const std::string state = stats.at("directory_state"); !state.empty()) {
-    families.add_value("directory_up", "1 while the directory answers.", {}, state == "up" ? 1 : 0);
+    families.add_value("directory_up", "1 while the directory takes updates.", {}, state == "up" ? 1 : 0);
   }
   const auto count = [&](const char* field) { return stats.at(field).get<uint64_t>(); };
   stats["keys_hit_in_memory"] = count("keys_hit") - count("keys_pulled") - count("keys_from_disk");

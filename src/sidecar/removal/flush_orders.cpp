@@ -55,7 +55,7 @@ bool FlushOrders::has_nothing_from_before(std::string_view space, const Order& o
   const NamespaceId id = store_.namespaces.find(space, "");
   const Namespaces::Usage& usage = store_.namespaces.usage(namespace_slot(id));
   if (usage.is_all_new && order.issued_unix_ms() + kOrderLifeMs < started_unix_ms_) return true;
-  return !usage.is_on_disk && usage.records == store_.holds.count_caches(id);
+  return usage.drives == 0 && usage.records == store_.holds.count_caches(id);
 }
 
 // A node that joined after the flush hears of the order too. If it has nothing from before, it keeps its locks, caches

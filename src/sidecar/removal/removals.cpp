@@ -27,9 +27,9 @@ bool was_removed_from(RunsRecord& runs, std::string_view space) {
 }
 
 // A log that stays behind only makes the next start drop more, so a full file system is no reason not to start.
-void try_to_write(const std::filesystem::path& dir, const FlushLog& flushes, FlushLog::Sync sync) {
+void try_to_write(const std::filesystem::path& dir, const FlushLog& flushes, SealedFile::Sync sync) {
   try {
-    FlushLog::write(dir, flushes.encode(), sync);
+    FlushLog::kFile.write(dir, flushes.encode(), sync);
   } catch (const std::system_error& error) {
     log(Level::kWarning, "{}", error.what());
   }
@@ -37,31 +37,37 @@ void try_to_write(const std::filesystem::path& dir, const FlushLog& flushes, Flu
 
 }  // namespace
 
-FlushLog reconcile_tiers(const Config& config, const Records& records, Store& store, disk::SegmentFiles* folder) {
+FlushLog reconcile_tiers(const Config& config, const Records& records, Store& store, disk::Folders* folders) {
   const std::filesystem::path dir = Paths(config.dir).dir;
   FlushLog flushes = FlushLog::read(dir, config.wipe);
   RunsRecord& runs = records.runs();
-  if (folder == nullptr) {
+  if (folders == nullptr) {
     if (!config.wipe) return flushes;
     runs.removed_names.fill(UINT64_MAX);
-    if (std::filesystem::exists(dir / FlushLog::kName)) try_to_write(dir, flushes, FlushLog::Sync::kNo);
+    if (std::filesystem::exists(dir / FlushLog::kFile.name)) try_to_write(dir, flushes, SealedFile::Sync::kNo);
     return flushes;
   }
 
-  const FlushLog on_disk = FlushLog::read(folder->path(), config.wipe);
-  folder->disown([&](std::string_view space) {
-    return was_removed_from(runs, space) || flushes.issued_ms(space) > on_disk.issued_ms(space);
-  });
-  runs.removed_names.fill(0);
-  for (const auto& [name, order] : on_disk.orders) {
-    if (!flushes.is_news(name, order)) continue;
-    if (const NamespaceId space = store.namespaces.find(name, ""); space != kNoNamespace) store.objects.flush(space);
-    flushes.add(name, order);
+  std::vector<FlushLog> on_disk;
+  flushes.disks.clear();
+  for (const disk::Folders::Folder& folder : folders->all) {
+    flushes.disks.push_back(folder.files.path().parent_path());
+    for (const auto& [name, order] : on_disk.emplace_back(FlushLog::read(folder.files.path(), config.wipe)).orders) {
+      if (!flushes.is_news(name, order)) continue;
+      if (const NamespaceId space = store.namespaces.find(name, ""); space != kNoNamespace) store.objects.flush(space);
+      flushes.add(name, order);
+    }
   }
-  flushes.disk = folder->path().parent_path();
-  try_to_write(dir, flushes, FlushLog::Sync::kNo);
-  if (!flushes.orders.empty() || std::filesystem::exists(folder->path() / FlushLog::kName))
-    try_to_write(folder->path(), flushes, FlushLog::Sync::kYes);
+  for (size_t index = 0; index < on_disk.size(); ++index) {
+    disk::SegmentFiles& files = folders->all[index].files;
+    files.disown([&](std::string_view space) {
+      return was_removed_from(runs, space) || flushes.issued_ms(space) > on_disk[index].issued_ms(space);
+    });
+    if (!flushes.orders.empty() || std::filesystem::exists(files.path() / FlushLog::kFile.name))
+      try_to_write(files.path(), flushes, SealedFile::Sync::kYes);
+  }
+  runs.removed_names.fill(0);
+  try_to_write(dir, flushes, SealedFile::Sync::kNo);
   return flushes;
 }
 
@@ -119,15 +125,15 @@ Removals::Removal Removals::flush_all(std::vector<NamespaceId> spaces, std::stri
 void Removals::log_order(std::string_view space, const Order& order, Removal& removal) {
   fault("order.flushed");
   log_.add(space, order);
-  std::string bytes = log_.encode();
+  const std::string lines = log_.encode();
   try {
-    FlushLog::write(dir_, bytes, FlushLog::Sync::kNo);
+    FlushLog::kFile.write(dir_, lines, SealedFile::Sync::kNo);
   } catch (const std::system_error& error) {
     removal.error =
         fmt::format("the objects are gone, but after a restart a peer may bring them back: {}", error.what());
   }
   fault("order.logged");
-  if (tier_ != nullptr) tier_->save_flush_log(std::move(bytes));
+  if (tier_ != nullptr) tier_->save_flush_log(lines);
 }
 
 Removals::Removal Removals::tell_absent_disk(std::string_view name, bool is_model) {
@@ -142,16 +148,17 @@ Removals::Removal Removals::tell_absent_disk(std::string_view name, bool is_mode
 // If the disk is not mounted here, hangs, or belongs to another sidecar, only the note in the records carries the
 // removal.
 std::shared_ptr<const disk::Removal> Removals::change_absent_disk(std::function<void(disk::SegmentFiles&)> change) {
-  if (log_.disk.empty() || background_.stalled_for(Clock::now()) > kAbsentDiskPatience) return nullptr;
+  if (log_.disks.empty() || background_.stalled_for(Clock::now()) > kAbsentDiskPatience) return nullptr;
   auto removal = std::make_shared<disk::Removal>();
-  background_.post([dir = log_.disk, change = std::move(change), removal] {
-    try {
-      if (std::filesystem::exists(disk::SegmentFiles::path_in(dir))) {
+  background_.post([dirs = log_.disks, change = std::move(change), removal] {
+    for (const std::string& dir : dirs) {
+      try {
+        if (!std::filesystem::exists(disk::SegmentFiles::path_in(dir))) continue;
         disk::SegmentFiles folder(dir, Millis::zero(), false, [] {});
         change(folder);
+      } catch (const std::exception& error) {
+        kvside::log(Level::kWarning, "cannot remove from the disk tier of an earlier run: {}", printable(error.what()));
       }
-    } catch (const std::exception& error) {
-      kvside::log(Level::kWarning, "cannot remove from the disk tier of an earlier run: {}", printable(error.what()));
     }
     return [removal] { removal->has_ended = true; };
   });

@@ -101,6 +101,10 @@ class Eviction {
   // These two are in eviction_admission.cpp. The second notes an object that was declined, as if it had come and gone.
   [[nodiscard]] bool declines(const Candidate& candidate, TenantId pool, Slot victim) const;
   void pass_over(const Candidate& candidate);
+  // What the object would be worth to a lower tier, which serves it only once the arena has turned over.
+  [[nodiscard]] float worth_after_eviction(Slot slot) const {
+    return pools_[nodes_[slot].pool].weight * model_.worth({nodes_[slot].kind, ReuseModel::kEpochsPerTurnover});
+  }
   // Objects that were stored or offered again after their eviction, not counting copies from peers.
   [[nodiscard]] uint64_t stored_again() const { return stored_again_; }
   [[nodiscard]] const ReuseModel& model() const { return model_; }

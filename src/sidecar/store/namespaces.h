@@ -24,11 +24,11 @@ class Namespaces {
     uint64_t bytes = 0, bytes_pinned = 0;
     NamespaceId first_rank = kNoNamespace;  // Of the last request that named it among several.
     TenantId tenant = kNoTenant;
-    bool is_on_disk = false;
+    uint8_t drives = 0;        // Those of the disk tier that have some of its objects.
     bool is_all_new = false;   // This run's clients have made all its objects. None came from a peer or an earlier run.
     uint64_t last_opened = 0;  // In calls of open().
 
-    [[nodiscard]] bool is_unused() const { return records == 0 && !is_on_disk; }
+    [[nodiscard]] bool is_unused() const { return records == 0 && drives == 0; }
   };
 
   explicit Namespaces(Records& records);

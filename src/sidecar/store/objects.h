@@ -79,6 +79,7 @@ class Objects {
   void use(std::span<const Slot> slots, bool by_peer = false) {
     eviction_.tick();
     eviction_.use(slots, by_peer);
+    for (Observer& observer : observers) observer.used(slots);
     if (namespaces_.tenants.by_name().empty() && own_expiries_.empty()) return;
     for (const Slot slot : slots) {
       if (slot != kNoSlot) renew(slot);

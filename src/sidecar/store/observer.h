@@ -3,6 +3,7 @@
 
 #include <boost/intrusive/list.hpp>
 #include <functional>
+#include <span>
 
 #include "shm/format.h"
 
@@ -17,7 +18,7 @@ enum class Departure : uint8_t { kRemoved, kEvicted, kToDisk, kExpired, kFlushed
 //
 // It hears of live objects only: not of reservations, caches or tickets' headers, nor of what a restart finds. The
 // calls come in the middle of a change, so they must be quick and must not throw. They may read the object's record and
-// its namespace's, and must not change the store, except that stored() may pin its object.
+// its namespace's, and must not change the store, except that stored() and used() may pin their objects.
 class Observer : public boost::intrusive::list_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
  public:
   Observer() = default;
@@ -26,6 +27,8 @@ class Observer : public boost::intrusive::list_base_hook<boost::intrusive::link_
   virtual ~Observer() = default;
 
   virtual void stored(Slot slot, const Arrival& arrival) = 0;
+  // A lock has hit these, in the order of their chain. Some may be kNoSlot.
+  virtual void used(std::span<const Slot> /*slots*/) {}
   // Once for each object. With kFlushed it has missed since flushed(), and the same name and key may be stored again.
   virtual void removed(Slot slot, Departure why) = 0;
   // The same for an object that only the disk had.

@@ -102,12 +102,11 @@ void PeerLeases::lock(const Request& request, const Caller& caller, Time now) {
   const std::vector<NamespaceId> spaces = store_.find_spaces(request);
   Query query{spaces, request.keys, request.each, request.peek, true};
   const std::vector<Slot> found = store_.find(query);
-  kvs_status of_disk = KVS_OK;
-  const bool reads_disk = request.each && !jobs_.is_full() && std::ranges::count(spaces, kNoNamespace) == 0 &&
-                          fetches_.can_use_disk(query, of_disk, now);
+  const bool reads_disk =
+      request.each && !jobs_.is_full() && std::ranges::count(spaces, kNoNamespace) == 0 && fetches_.can_use_disk(query);
   // Most asks find nothing. Those take no lease, and are no event for eviction.
   if (count_hits(found, 1) == 0 && !reads_disk) {
-    Reply miss{.shortfall = of_disk};
+    Reply miss;
     orders_.tell(request.namespaces, miss);
     if (!fault("peer.lock")) caller.reply(std::move(miss));
     return;
@@ -116,7 +115,6 @@ void PeerLeases::lock(const Request& request, const Caller& caller, Time now) {
   const HoldId id = grant(request, false, now);
   query.keys = query.keys.first(charge_leading(id, found, spaces.size()));
   Hold& lease = store_.lock(id, query, unix_ms());
-  lease.shortfall = of_disk;
   const bool is_cut = query.keys.size() < request.keys.size();
   if (reads_disk) {
     // The fetch peeks, since a peer's lock is not a hit of this node's clients.

@@ -72,7 +72,7 @@ void fetch_the_rest(const NodeParts& node, Hold& lease, const Query& query, cons
 
   const Time now = Clock::now();
   const bool asks_peers = !request.local && node.cluster != nullptr;
-  FetchSources sources{.disk = node.fetches.can_use_disk(query, lease.shortfall, now)};
+  FetchSources sources{.disk = node.fetches.can_use_disk(query)};
   const bool is_full = node.jobs.is_full();
   if (is_full && (asks_peers || sources.disk)) lease.shortfall = KVS_LIMIT;
   if (!is_full && asks_peers) node.cluster->add_sources(sources, lease.shortfall, now);

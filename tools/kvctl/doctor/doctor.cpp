@@ -80,7 +80,9 @@ Finding check_peer(const Json& stats, const Json& peer) {
   if (peer.at("state") == "self") return {Verdict::kOk, "it is this sidecar"};
   if (peer.at("broken_transfers") != 0) {
     return {Verdict::kProblem, "it has answered requests, but its last transfer broke",
-            "if it still runs, open UCX's ports to this node; --ucx-port there fixes their numbers"};
+            stats.at("transport") == "curve"
+                ? "if it still runs, look at its load and at the network; a longer --peer-timeout allows for both"
+                : "if it still runs, open UCX's ports to this node; --ucx-port there fixes their numbers"};
   }
   if (peer.at("state") != "up") {
     return {Verdict::kProblem, peer.at("trouble"),

@@ -92,10 +92,10 @@ groups:
           description: A client writes outside its reservation, or the memory is faulty. Run kvctl verify there.
 
       - alert: KvsideDiskFails
-        expr: increase(kvside_disk_errors_total[15m]) + increase(kvside_disk_damaged_total[15m]) > 0
+        expr: increase(kvside_disk_errors_total[15m]) + increase(kvside_disk_damaged_total[15m]) > 0 or kvside_disk_drives_lost > 0
         labels: {severity: warning}
         annotations:
-          summary: The disk tier of {{ $labels.instance }} is full or damaged, which costs hits.
+          summary: The disk tier of {{ $labels.instance }} is full or damaged, or has lost a drive, which costs hits.
           description: Its log names the error.
 
       - alert: KvsideQueueStalled
