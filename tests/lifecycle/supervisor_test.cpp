@@ -135,10 +135,10 @@ TEST_F(Supervise, AsPid1ItWaitsForAnAddressAndPassesSignalsOn) {
   };
   if (run(with(isolated, {"true"})).status != 0) GTEST_SKIP() << "needs namespaces";
   // The shell's own child gives the network its address, once the test says so, and is then an orphan of PID 1.
-  const char* script = R"(PATH=$PATH:/usr/sbin:/sbin; mount -t sysfs sysfs /sys; mkfifo "$0"
-    (read -r _ <"$0"; ip link set lo up) & exec "$@")";
+  const char* script = R"(PATH=$PATH:/usr/sbin:/sbin; mount -t sysfs sysfs /sys; mkfifo "$0"; ip link set lo up
+    (read -r _ <"$0"; ip address add 192.0.2.1/32 dev lo) & exec "$@")";
   Sidecar sidecar(
-      {"--size=1m", "--supervise", "--listen=127.0.0.1:7070", "--cluster-key", rig::keygen(scratch_ / "key")},
+      {"--size=1m", "--supervise", "--listen=192.0.2.1:7070", "--cluster-key", rig::keygen(scratch_ / "key")},
       Sidecar::Start::kLater, with(isolated, {"sh", "-c", script, scratch_ / "go", program("kvsided")}));
   sidecar.launch();
   ASSERT_TRUE(logs(sidecar, "starting it again in", 2));
