@@ -66,8 +66,9 @@ Figures measure_reads(const char* name, size_t ranks, size_t object_bytes) {
     for (size_t at = 0; at < kDiskVolume; at += kBatchBytes) {
       const Chain batch(at, keys);
       std::optional<rig::Lease> lease;
-      seconds += seconds_of([&] { lease.emplace(client.lock(batch.keys())); });
-      if (lease->hits() != keys) throw Error(KVS_NOT_FOUND, "only {} of {} stored keys hit", lease->hits(), keys);
+      size_t hits = 0;  // To ask for them is to wait for the reads.
+      seconds += seconds_of([&] { hits = lease.emplace(client.lock(batch.keys())).hits(); });
+      if (hits != keys) throw Error(KVS_NOT_FOUND, "only {} of {} stored keys hit", hits, keys);
       for (size_t i = 0; i < keys * ranks; ++i) {
         const char* const stored = source.data() + at + i % ranks * rank_bytes + i / ranks * object_bytes;
         if (lease->result().objects[i].flags != KVS_OBJECT_FROM_DISK) throw Error(KVS_EXISTS, "a read hit in RAM");
