@@ -530,6 +530,7 @@ def test_random_traffic(start, model, mix):
                 del sent[name]
             engine.answers.clear()
         assert engine.finish().keys() >= sent.keys() - aborted
-        assert engine.counter("kvside_hit_tokens") > 100  # How many more depends on the machine's load.
+        # That mix loads only 400 to 700 tokens, by the machine's load.
+        assert engine.counter("kvside_hit_tokens") > (100 if mix == "full ahead" else 500)
         assert_nothing_is_held(engine, sidecar)
         wait_until(lambda: stat(other, "bytes_held") == 0)
