@@ -13,7 +13,7 @@
 namespace kvside {
 
 // Call at the start, before the tier reads its files. Makes the arena and the disk each lose what was removed while
-// they were apart, and returns the log that both have then. `folder` is null without --disk.
+// they were apart, and returns the log that both have then. `folders` is null without --disk.
 FlushLog reconcile_tiers(const Config& config, const Records& records, Store& store, disk::Folders* folders);
 
 class Removals {
