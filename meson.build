@@ -19,11 +19,12 @@ boost_log_dep = dependency('boost', modules: ['log', 'thread'])
 cli11_dep = dependency('CLI11')
 cppzmq_dep = [dependency('cppzmq'), dependency('libzmq')]
 fmt_dep = dependency('fmt')
-hiredis_dep = [dependency('hiredis'), dependency('liburiparser'), dependency('openssl', version: '>=3')]
+hiredis_dep = [dependency('hiredis'), dependency('liburiparser')]
 isal_dep = dependency('libisal')
 json_dep = dependency('nlohmann_json')
 microhttpd_dep = dependency('libmicrohttpd')
 numa_dep = dependency('numa')
+openssl_dep = dependency('openssl', version: '>=3')
 prometheus_dep = dependency('prometheus-cpp-core')
 sodium_dep = dependency('libsodium')
 systemd_dep = dependency('libsystemd')
@@ -48,7 +49,7 @@ kvctl = executable('kvctl', kvctl_sources,
   dependencies: [boost_dep, json_dep, kvside_dep, manual_dep, sodium_dep, trace_dep],
   install: true, install_rpath: library_rpath)
 kvside_bench = executable('kvside-bench', no_faults, bench_sources,
-  dependencies: [cli11_dep, json_dep, rig_dep, simulation_dep, ucx_dep], install: true, install_rpath: library_rpath)
+  dependencies: [cli11_dep, json_dep, openssl_dep, rig_dep, simulation_dep], install: true, install_rpath: library_rpath)
 
 # Each program writes its own man page and completion scripts. A wheel has no place for them.
 manuals = []

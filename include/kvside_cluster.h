@@ -28,6 +28,11 @@ KVS_API kvs_status kvs_cluster_where(kvs_client* client, kvs_namespace* space, c
 KVS_API kvs_status kvs_cluster_flush(kvs_client* client, kvs_namespace* space, const char* key_file,
                                      uint32_t timeout_ms, char** json);
 
+/* Has this node and the one at `peer` (HOST:PORT) read up to 64 MiB from each other at the same time, on the path of a
+ * pull. Neither cache changes. *json is as above, with those two nodes. One that is ok has the "transport" and the
+ * "paths" that it read by, and the "bytes" and "bytes_per_second" that it got. */
+KVS_API kvs_status kvs_cluster_probe(kvs_client* client, const char* peer, uint32_t timeout_ms, char** json);
+
 /* Hands over a quarter of the arena's size. */
 #define KVS_DRAIN_DEFAULT UINT64_MAX
 

@@ -9,7 +9,7 @@ soak = executable('kvside-soak', no_faults,
   override_options: ['optimization=0'], dependencies: [cli11_dep, harness_dep])
 subdir('fuzz')
 executable('kvside-rdma-tests', no_faults, 'peers/rdma_test.cpp', build_by_default: false, cpp_args: '-Wno-sign-compare',
-  override_options: ['optimization=0'], dependencies: [dependency('gtest_main'), harness_dep, ucx_dep])
+  override_options: ['optimization=0'], dependencies: [dependency('gtest_main'), harness_dep])
 
 simulated_cuda_dep = declare_dependency()
 if nvcc.found()
@@ -59,6 +59,8 @@ tests = executable('kvside-tests', no_faults,
     'lifecycle/supervisor_test.cpp',
     'monitor/http_test.cpp',
     'monitor/log_test.cpp',
+    'payload/engine_test.cpp',
+    'payload/network_test.cpp',
     'peers/failover_test.cpp',
     'peers/key_test.cpp',
     'peers/peer_fault_test.cpp',

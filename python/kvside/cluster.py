@@ -44,6 +44,10 @@ class Cluster:
         path = os.fspath(key_file)
         return _nodes(_native.cluster_flush(self.client._handle, handle_of(space), path, milliseconds(timeout)))
 
+    def probe(self, peer: str, *, timeout: float | None = None) -> Nodes:
+        """This node and that peer read from each other. Each that could has "paths" and "bytes_per_second"."""
+        return _nodes(_native.cluster_probe(self.client._handle, peer, milliseconds(timeout)))
+
     def drain(self, size: int | None = None, *, timeout: float | None = None) -> tuple[int, int]:
         """Takes no new work on this node, and gives its hottest `size` bytes to peers. Counts objects and bytes.
 

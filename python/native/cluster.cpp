@@ -36,6 +36,10 @@ Ref flush(const Client& client, kvs_namespace* space, const char* key_file, uint
   return json_from([&](char** json) { return kvs_cluster_flush(client, space, key_file, timeout_ms, json); });
 }
 
+Ref probe(const Client& client, const char* peer, uint32_t timeout_ms) {
+  return json_from([&](char** json) { return kvs_cluster_probe(client, peer, timeout_ms, json); });
+}
+
 Ref drain(const Client& client, uint64_t bytes_max, uint32_t timeout_ms) {
   uint64_t objects = 0, bytes = 0;
   run([&] { return kvs_drain(client, bytes_max, timeout_ms, &objects, &bytes); });
@@ -47,13 +51,8 @@ void resume(const Client& client) {
 }
 
 std::array functions{
-    def<prefetch>("prefetch"),
-    def<stats>("cluster_stats"),
-    def<where>("cluster_where"),
-    def<flush>("cluster_flush"),
-    def<drain>("drain"),
-    def<resume>("resume"),
-    PyMethodDef{},
+    def<prefetch>("prefetch"),   def<stats>("cluster_stats"), def<where>("cluster_where"), def<flush>("cluster_flush"),
+    def<probe>("cluster_probe"), def<drain>("drain"),         def<resume>("resume"),       PyMethodDef{},
 };
 
 }  // namespace

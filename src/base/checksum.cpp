@@ -19,6 +19,21 @@ constexpr size_t kSlice = size_t{16} << 10U;
 // Below this, the fence after streaming stores costs more than they save.
 constexpr size_t kStreamFrom = size_t{4} << 10U;
 
+// Multiplies two polynomials modulo that of CRC32C. As in the checksum, the highest bit is the constant term.
+constexpr uint32_t multiply(uint32_t left, uint32_t right) {
+  constexpr uint32_t kPolynomial = 0x82f63b78;
+  uint32_t product = 0;
+  for (; left != 0; left <<= 1U, right = (right >> 1U) ^ ((right & 1U) * kPolynomial)) product ^= (left >> 31U) * right;
+  return product;
+}
+
+// Entry n moves a checksum past 2^n bytes.
+constexpr auto kShifts = [] {
+  std::array<uint32_t, 64> shifts{1U << 23U};
+  for (size_t n = 1; n < shifts.size(); ++n) shifts.at(n) = multiply(shifts.at(n - 1), shifts.at(n - 1));
+  return shifts;
+}();
+
 void copy_portable(char* to, const char* from, size_t size) { std::memcpy(to, from, size); }
 
 #ifdef __x86_64__
@@ -65,6 +80,13 @@ uint32_t checksum(const void* data, size_t size, uint32_t before) {
   return ~state;
 }
 
+uint32_t join_checksums(uint32_t first, uint32_t second, uint64_t second_size) {
+  for (size_t n = 0; second_size != 0; ++n, second_size >>= 1U) {
+    if ((second_size & 1U) != 0) first = multiply(first, kShifts.at(n));
+  }
+  return first ^ second;
+}
+
 std::span<const LineCopy> line_copies() {
   static const std::span<const LineCopy> copies = runnable_copies();
   return copies;
@@ -87,18 +109,5 @@ uint32_t copy_and_checksum(void* to, const void* from, size_t size, uint32_t bef
   step(copy_portable, size - done);
   return before;
 }
-
-void copy_unfinished(void* to, const void* from, size_t size) {
-  if (size < kStreamFrom) return (void)std::memcpy(to, from, size);
-  const size_t head = -reinterpret_cast<uintptr_t>(to) % kLine;
-  const size_t tail = head + (size - head) / kLine * kLine;
-  auto* const target = static_cast<char*>(to);
-  const auto* const source = static_cast<const char*>(from);
-  std::memcpy(target, source, head);
-  line_copies().front()(target + head, source + head, tail - head);
-  std::memcpy(target + tail, source + tail, size - tail);
-}
-
-void finish_copies() { finish_stores(); }
 
 }  // namespace kvside

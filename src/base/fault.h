@@ -19,7 +19,7 @@ inline constexpr auto kFaultPoints = std::to_array<std::string_view>({
     "request.received", "request.slice", "request.handled", "session.filled", "session.closed",
     "peer.hello", "peer.lock", "peer.open", "peer.unlock", "link.hello",
     "pull.asked", "pull.reserved", "pull.landed", "pull.committed", "transfer.landed",
-    "serve.asked", "serve.fragment", "read.fragment",
+    "serve.asked", "serve.fragment", "read.fragment", "card.register",
     "ticket.noted", "order.flushed", "order.logged", "verify.slice",
     // clang-format on
 });

@@ -64,6 +64,13 @@ kvs_status kvs_cluster_flush(kvs_client* client, kvs_namespace* space, const cha
   });
 }
 
+kvs_status kvs_cluster_probe(kvs_client* client, const char* peer, uint32_t timeout_ms, char** json) {
+  return guarded([&] {
+    need(json, "json") = nullptr;
+    survey(client, {.verb = "survey", .topic = "probe", .address = &need(peer, "the peer")}, timeout_ms, json);
+  });
+}
+
 kvs_status kvs_drain(kvs_client* client, uint64_t bytes_max, uint32_t timeout_ms, uint64_t* objects, uint64_t* bytes) {
   for (uint64_t* count : {objects, bytes}) {
     if (count != nullptr) *count = 0;

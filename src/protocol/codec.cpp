@@ -77,7 +77,9 @@ auto fields_of(Request& request) {
                                {"orders", &request.orders},
                                {"cut", &request.cut},
                                {"remote", &request.remote},
-                               {"optional", &request.optional}});
+                               {"optional", &request.optional},
+                               {"transport", &request.transport, true},
+                               {"data_bytes", &request.data_bytes}});
 }
 
 auto fields_of(Reply& reply) {
@@ -121,7 +123,10 @@ auto fields_of(Reply& reply) {
                                {"changes", &reply.changes},
                                {"declined", &reply.declined},
                                {"orders", &reply.orders},
-                               {"ttls", &reply.ttls}});
+                               {"ttls", &reply.ttls},
+                               {"transport", &reply.transport, true},
+                               {"hosts", &reply.hosts, true},
+                               {"data", &reply.data}});
 }
 
 auto fields_of(Side& side) {

@@ -92,6 +92,7 @@ struct Request {
   uint64_t oldest_version = 0;
   uint64_t pid = 0;
   std::string_view name;
+  std::string_view transport;
 
   std::vector<kvs_bytes> namespaces;
   std::vector<kvs_bytes> layouts;
@@ -103,6 +104,7 @@ struct Request {
   bool cut = false;  // The prompt has more keys than one lock can name.
   bool remote = false;
   uint64_t timeout_ms = 0;
+  uint64_t data_bytes = 0;  // The most that a peer wants in the reply itself.
 
   std::string_view parent;
   bool unchained = false;
@@ -158,6 +160,8 @@ struct Reply {
   uint64_t version = 0;
   uint64_t ucx_port = 0;
   std::string_view software;  // The sidecar's release.
+  std::string_view transport;
+  std::vector<kvs_bytes> hosts;  // Where its streams are served.
   std::string_view proof;
   std::string_view secret;
   std::vector<uint64_t> namespace_ids;
@@ -167,6 +171,7 @@ struct Reply {
 
   std::string_view extents;  // Packed Extent values.
   std::string_view ttls;     // For each extent, its time to live as a packed uint32_t.
+  std::string_view data;     // The bytes of all the extents, if they are few.
   uint64_t count = 0;
   std::string_view found;
   uint64_t ranks = 0;

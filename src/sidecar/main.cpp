@@ -7,9 +7,9 @@
 #include <mutex>
 
 #include "base/size.h"
+#include "sidecar/loop/descriptors.h"
 #include "sidecar/monitor/http.h"
 #include "sidecar/node.h"
-#include "sidecar/startup/descriptors.h"
 #include "sidecar/startup/file_watch.h"
 #include "sidecar/startup/supervisor.h"
 
@@ -108,10 +108,9 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Cache
             {paths.endpoint(), paths.events_endpoint()});
   malloc_trim(0);  // Rebuilding the store took temporary memory for every object.
   if (const Peers* peers = node.peers.get()) {
-    log(Level::kInfo, "serving peers on {}, with {}", peers->address(),
-        peers->is_tunnelled() ? "the payload encrypted"
-                              : fmt::format("UCX over {} on {}, port {}", peers->engine.transport(),
-                                            printable(peers->devices), peers->engine.port()));
+    const std::string devices = peers->engine.settings().devices.text();
+    log(Level::kInfo, "serving peers on {}, with the payload over {}{}{}", peers->address(), peers->engine.transport(),
+        devices.empty() ? "" : " on ", printable(devices));
   }
   bool stopping = false;
   node.reactor.watch(stop.fd(), [&] {

@@ -26,9 +26,10 @@ Node::Node(const Config& config, const Peers::Place* place, CacheDir& directory,
                                                              store, verifier, jobs, reactor)
                               : nullptr),
       removals(config, reactor, directory.records(), store, tier.get(), std::move(flushes_at_start)),
-      peers(place != nullptr ? std::make_unique<Peers>(config, *place, context, reactor, directory.records(),
-                                                       directory.arena(), fetches, removals)
-                             : nullptr),
+      peers(place != nullptr
+                ? std::make_unique<Peers>(config, *place, context, reactor, directory.records(), directory.arena(),
+                                          directory.arena_file().get(), fetches, removals)
+                : nullptr),
       cluster(peers ? std::make_unique<Cluster>(config, *place, *peers, reactor, store, jobs) : nullptr),
       sessions(directory.records(), store.holds, directory.lock_file()),
       server(context, reactor, directory.records(), endpoints.requests),

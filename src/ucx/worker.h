@@ -4,9 +4,9 @@
 #include <map>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "ucx/context.h"
-#include "ucx/messenger.h"
 
 namespace kvside::ucx {
 
@@ -31,66 +31,52 @@ class Operation {
   ucs_status_ptr_t result_;
 };
 
-// What another process needs to read an arena by RDMA.
+// What another process needs to read an arena through one card.
 struct Key {
-  KeyHeader header{};
-  std::string data;
+  uint64_t arena_address = 0;
+  std::string worker_address, rkey;
 };
 
-class Worker final : public Messenger {
+class Worker {
  public:
   explicit Worker(const Context& context);
-  ~Worker() override;
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
 
-  // Accepts connections there, and returns the port. Port 0 picks a free one.
-  uint16_t listen(const SocketAddress& given);
-  void receive(unsigned message, Receiver receiver) override;
+  [[nodiscard]] const std::string& address() const { return address_; }
 
-  uint64_t connect(const Door& door) override;
-  uint64_t connect(const Key& key);
-  void close(uint64_t channel) override;
-  [[nodiscard]] bool is_open(uint64_t channel) const override { return channels_.contains(channel); }
-  [[nodiscard]] bool is_closing(uint64_t channel) const { return closing_.contains(channel); }
-  [[nodiscard]] unsigned sends_in_flight(uint64_t channel) const override { return channels_.at(channel).sends; }
+  // Makes an endpoint with a number that was never used, and does not wait. With no rkey, the endpoint cannot read.
+  void connect(uint64_t id, const Key& key);
+  // Forces it shut. An endpoint that fails closes by itself.
+  void close(uint64_t id);
+  [[nodiscard]] bool is_open(uint64_t id) const { return endpoints_.contains(id); }
+  [[nodiscard]] bool is_closing(uint64_t id) const { return closing_.contains(id); }
+  // Needs an open endpoint. `from` is an offset in the other arena.
+  Operation get(uint64_t id, uint64_t from, char* to, uint64_t size);
 
-  [[nodiscard]] Key key() const;
-  // get() and probe() need an open channel that was made from a key. The offsets are in the two arenas.
-  Operation get(uint64_t channel, uint64_t from, uint64_t to, uint64_t size);
-  // Reads one byte and drops it.
-  Operation probe(uint64_t channel);
-
-  bool progress() override;
-  bool arm() override { return failed_.empty() && ucp_worker_arm(worker_.get()) != UCS_ERR_BUSY; }
-  [[nodiscard]] int fd() const override { return fd_; }
+  // Returns whether anything happened.
+  bool progress();
+  // Returns false if there is work to do. Otherwise fd() becomes readable when there is.
+  bool arm() { return failed_.empty() && ucp_worker_arm(worker_.get()) != UCS_ERR_BUSY; }
+  [[nodiscard]] int fd() const { return fd_; }
 
  private:
-  struct Channel {
-    ucp_ep_h endpoint = nullptr;
-    unsigned sends = 0;
+  struct Endpoint {
+    ucp_ep_h handle = nullptr;
     uint64_t arena_address = 0;
     std::unique_ptr<ucp_rkey, decltype(&ucp_rkey_destroy)> rkey{nullptr, ucp_rkey_destroy};
     std::optional<Operation> closure;
   };
-  struct Send;
-
-  uint64_t add_channel(ucp_ep_params_t params);
-  // 0 if it is closed.
-  [[nodiscard]] uint64_t channel_of(ucp_ep_h endpoint) const;
-  void post(uint64_t channel, unsigned message, std::string_view header, const Pieces& data,
-            const Guard& guard) override;
 
   const Context& context_;
-  std::map<unsigned, std::pair<Worker*, Receiver>> receivers_;
-  std::map<uint64_t, Channel> channels_, closing_;
-  std::unordered_map<ucp_ep_h, uint64_t> by_endpoint_;
-  uint64_t last_channel_ = 0;
-  // UCX forbids making and closing endpoints inside some of its callbacks, so they only leave a note.
+  std::string address_;
+  std::map<uint64_t, Endpoint> endpoints_, closing_;
+  std::unordered_map<ucp_ep_h, uint64_t> by_handle_;
+  // UCX forbids closing an endpoint inside its callbacks, so they only leave a note.
   std::vector<uint64_t> failed_;
-  std::vector<ucp_conn_request_h> arrivals_;
-  char probed_ = 0;
   int fd_ = -1;
   std::unique_ptr<ucp_worker, decltype(&ucp_worker_destroy)> worker_{nullptr, ucp_worker_destroy};
-  std::unique_ptr<ucp_listener, decltype(&ucp_listener_destroy)> listener_{nullptr, ucp_listener_destroy};
 };
 
 }  // namespace kvside::ucx

@@ -81,7 +81,7 @@ TEST_F(DoctorOfAMachine, SaysWhatKeepsRdmaFromWorking) {
   EXPECT_TRUE(finds(usable, "locked memory", "problem", "limit is 64 KiB, and RDMA needs 288 MiB"));
 }
 
-TEST(Doctor, TriesEachPeerAndNamesItsTransport) {
+TEST(Doctor, MovesBytesToAndFromEachPeerAndChangesNoCache) {
   const Port own, up, away;
   const Sidecar peer(patient_peer_flags("4MiB", up, {}));
   Words flags = patient_peer_flags("4MiB", own, {&own, &up, &away});
@@ -93,9 +93,9 @@ TEST(Doctor, TriesEachPeerAndNamesItsTransport) {
   const Outcome outcome = kvctl(sidecar, {"--json", "doctor"});
   EXPECT_TRUE(finds(outcome, "versions", "ok", KVSIDE_VERSION));
   EXPECT_TRUE(finds(outcome, "peer " + own.address(), "ok", "this sidecar"));
-  EXPECT_TRUE(finds(outcome, "peer " + up.address(), "ok",
-                    fmt::format("runs " KVSIDE_VERSION ", and its bytes take {}; 4 KiB have come",
-                                rig::rdma_device() != nullptr ? "rdma" : "tcp")));
+  for (const char* part : {"runs " KVSIDE_VERSION "; from it, ", "iB/s over tcp on 127.0.0.1; to it, "})
+    EXPECT_TRUE(finds(outcome, "peer " + up.address(), "ok", part));
+  EXPECT_EQ(Client(peer.dir()).list(), Words{"key"});
   EXPECT_TRUE(finds(outcome, "peer " + away.address(), "problem", "is away"));
   EXPECT_TRUE(finds(outcome, "room", "ok", "of 4 MiB"));
 

@@ -2,8 +2,8 @@
 #include <numeric>
 #include <random>
 
+#include "payload/wire.h"
 #include "support/paged_engine.h"
-#include "ucx/wire.h"
 
 namespace kvside::test::paged {
 namespace {
@@ -268,7 +268,7 @@ TEST_P(DeviceTest, BadCallsNameTheirCause) {
 class DevicePullTest : public testing::TestWithParam<uint32_t> {
  protected:
   // One fragment each, so a fault after n fragments comes after n objects.
-  static constexpr size_t kObject = ucx::kFragmentBytes;
+  static constexpr size_t kObject = payload::kFragmentBytes;
 
   DevicePullTest() {
     there_.store(keys_, kObject);
@@ -300,7 +300,7 @@ class DevicePullTest : public testing::TestWithParam<uint32_t> {
   Port near_port_, far_port_;
   Faults faults_;
   Sidecar far_{patient_peer_flags("8MiB", far_port_, {}), Sidecar::Start::kNow, faults_.command()};
-  Sidecar near_{patient_peer_flags("8MiB", near_port_, {&far_port_})};
+  Sidecar near_{orderly_peer_flags("8MiB", near_port_, {&far_port_})};
   Client here_{near_.dir()}, there_{far_.dir()};
   Engine engine_{here_, GetParam(), {{kObject / 2, 0}, {kObject / 2, 1}}};
 };

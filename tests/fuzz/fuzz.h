@@ -16,9 +16,9 @@ struct Target {
   std::vector<std::string> (*seeds)();
 };
 
-extern const Target kRequests, kReplies, kPeerRequests, kPeerReplies, kActiveMessages, kRecords, kTraces;
-inline constexpr std::array kTargets{&kRequests,       &kReplies, &kPeerRequests, &kPeerReplies,
-                                     &kActiveMessages, &kRecords, &kTraces};
+extern const Target kRequests, kReplies, kPeerRequests, kPeerReplies, kStreamOwner, kStreamReader, kRecords, kTraces;
+inline constexpr std::array kTargets{&kRequests,    &kReplies,      &kPeerRequests, &kPeerReplies,
+                                     &kStreamOwner, &kStreamReader, &kRecords,      &kTraces};
 
 // Aborts unless the promise holds.
 void require(bool holds, std::string_view promise);

@@ -114,13 +114,13 @@ std::vector<std::string> request_seeds() {
   return seeds;
 }
 
-// A part that is no request is also tried as a read request, which is the data of an ask over UCX.
+// A part that is no request is also tried as a read request, which is the data of an ask on a stream.
 bool run_peer_requests(std::string_view input) {
   const std::vector<std::string_view> frames = split(input);
   if (!has_request(frames)) return false;
-  // No channel is ever open, so the engine reads none of the ranges that it is given.
+  // No stream is ever open, so the engine reads none of the ranges that it is given.
   static std::array<char, kArenaBytes> arena;
-  static ucx::Engine engine(arena, {"127.0.0.1", 0}, {.interfaces = {"lo"}}, Millis(1000));
+  static payload::Engine engine({arena});
   Node node;
   for (const Request& request : busy_day()) node.call(request);
   const Objects::Totals before = node.store.objects.totals();

@@ -1,43 +1,30 @@
-// What a peer sends to a sidecar that pulls from it: its replies, and its active messages.
+// What a peer sends to a sidecar that pulls from it: its replies, and the bytes of its stream.
 #include <thread>
 
+#include "../support/bare_engine.h"
 #include "base/checksum.h"
 #include "node.h"
 #include "rig/process.h"
-#include "sidecar/peers/read_request.h"
 
 namespace kvside::fuzz {
 namespace {
 
-using ucx::FragmentHeader;
+using payload::Header;
 
-std::string fragment(uint64_t position, std::string_view data) {
-  return bytes_of(FragmentHeader{.position = position}).append(data);
-}
-
-std::string places(uint64_t position, const std::vector<ucx::Range>& ranges) {
-  std::string message = bytes_of(ucx::PlacesHeader{.transfer = 1, .position = position});
-  for (const ucx::Range& range : ranges) message += bytes_of(range);
-  return message;
-}
-
-// A node, and a mock peer that it is linked to over real ZeroMQ and real UCX on loopback.
+// A node, and a mock peer that it is linked to over real ZeroMQ and a real stream on loopback.
 class Pull {
  public:
   Pull() : node_(bind_and_configure()), back_(connect_to("tcp://" + node_.peers->address())) {
-    worker_.receive(ucx::kAskMessage,
-                    [this](std::string_view header, std::string_view /*read_request*/, uint64_t channel) {
-                      asks_.emplace_back(channel, ucx::read_header<ucx::AskHeader>(header).value().transfer);
-                    });
     node_.call({.verb = "hello", .session = kOwnSession, .version = kProtocolVersion});
   }
 
-  // The parts are the reply to a hello or nothing, the reply to a lock, and fragments with their headers.
+  // The parts are the reply to a hello or nothing, the reply to a lock, and the bytes that answer each get.
   bool run(std::span<const std::string_view> parts, bool each) {
     if (!parts[0].empty()) greet(parts[0]);
-    while (state() != Link::State::kUp) greet(encode(Reply{.version = kProtocolVersion, .ucx_port = port_}));
+    while (state() != Link::State::kUp)
+      greet(encode(Reply{.version = kProtocolVersion, .ucx_port = port_, .transport = "tcp"}));
     lock_reply_ = parts[1];
-    fragments_ = parts.subspan(2);
+    bytes_ = parts.size() > 2 ? parts[2] : "";
 
     const HoldId id{kOwnSession, ++last_id_};
     node_.ask(encode(Request{.verb = "lock",
@@ -55,7 +42,7 @@ class Pull {
     }
     node_.require_whole();
     lock_reply_ = {};
-    fragments_ = {};
+    bytes_ = {};
     return extents.size() == 4;
   }
 
@@ -80,7 +67,7 @@ class Pull {
     while (state() == Link::State::kUp) turn();
     if (state() == Link::State::kDown) {
       // A hello from any peer ends the back-off, and a lock then dials.
-      node_.ask(back_, encode(Request{.verb = "hello", .version = kProtocolVersion}));
+      node_.ask(back_, encode(Request{.verb = "hello", .version = kProtocolVersion, .transport = "tcp"}));
       node_.ask(encode(Request{
           .verb = "lock", .id = ++last_id_, .session = kOwnSession, .namespaces = list({"a"}), .keys = list({"k"})}));
       node_.call({.verb = "unlock", .session = kOwnSession, .target = last_id_});
@@ -95,19 +82,34 @@ class Pull {
       caller_ = caller.to_string();
       send(caller_, answer(try_decode<Request>(frame.to_string_view()).value()));
     }
-    worker_.progress();
-    for (const auto& [channel, transfer] : std::exchange(asks_, {})) {
-      for (const std::string_view part : fragments_) {
-        const auto header = ucx::read_header<FragmentHeader>(part);
-        if (!header) continue;
-        worker_.send(channel, ucx::kFragmentMessage, FragmentHeader{header->transfer + transfer, header->position},
-                     std::string(part.substr(sizeof *header)));
-      }
-      // Ends a transfer that would otherwise wait for more.
-      worker_.send(channel, ucx::kFragmentMessage, FragmentHeader{transfer, FragmentHeader::kRefused});
-    }
-    // The threads of ZeroMQ and UCX have the next move.
+    serve_stream();
+    // The threads of ZeroMQ and of the engine have the next move.
     std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
+
+  // A get past the bytes is refused.
+  void serve_stream() {
+    if (Fd caller = listener_.take()) {
+      stream_.emplace(std::move(caller), Connection::Security());
+      inbox_.pop();
+    }
+    try {
+      for (const Header* asked = nullptr; stream_ && stream_->open() && (asked = inbox_.header(*stream_)) != nullptr &&
+                                          inbox_.data(*stream_, SIZE_MAX) != nullptr;
+           inbox_.pop()) {
+        if (asked->kind != Header::kGet) continue;
+        const bool has_it = asked->position == 0 && asked->size <= bytes_.size();
+        std::string message;
+        payload::append_message(
+            message,
+            {has_it ? Header::kBytes : Header::kRefusal, 0, asked->size, asked->number, asked->position, asked->size},
+            has_it ? bytes_.substr(0, asked->size) : "");
+        iovec all{message.data(), message.size()};
+        stream_->send({&all, 1});
+      }
+    } catch (const Error&) {
+      stream_.reset();
+    }
   }
 
   std::string answer(const Request& request) {
@@ -120,9 +122,9 @@ class Pull {
     if (is_hello) reply->incarnation = ++incarnation_;
     reply->incarnation = reply->incarnation != 0 ? reply->incarnation : incarnation_;
     reply->id = request.id;
-    // The node must never be sent to a port that is not the mock's.
-    if (static_cast<uint16_t>(reply->ucx_port) != 0)
-      reply->ucx_port = (reply->ucx_port & ~uint64_t{UINT16_MAX}) | port_;
+    // The node must never be sent to a place that is not the mock's.
+    reply->ucx_port = (reply->ucx_port & ~uint64_t{UINT16_MAX}) | port_;
+    reply->hosts.clear();
     return encode(*reply);
   }
 
@@ -132,17 +134,15 @@ class Pull {
   }
 
   rig::Scratch scratch_;
-  std::array<char, 64> arena_{};
-  ucx::Context context_{arena_, ucx::Context::Network::kIpv4, {"lo"}};
-  ucx::Worker worker_{context_};
-  uint16_t port_ = worker_.listen({"127.0.0.1", 0});
+  test::Listener listener_;
+  uint16_t port_ = listener_.address().port();
+  std::optional<Connection> stream_;
+  payload::Inbox inbox_;
   zmq::socket_t socket_{shared_context(), zmq::socket_type::router};
   Node node_;
   zmq::socket_t back_;
   std::string caller_, hello_reply_;
-  std::string_view lock_reply_;
-  std::span<const std::string_view> fragments_;
-  std::vector<std::pair<uint64_t, uint64_t>> asks_;
+  std::string_view lock_reply_, bytes_;
   uint64_t last_id_ = 0, incarnation_ = 0;
 };
 
@@ -163,69 +163,15 @@ std::vector<std::string> peer_reply_seeds() {
     extents.push_back({64, size, checksum(&kStream[position], size), Extent::kPresent});
     position += size;
   }
-  const std::string offer = encode(Reply{.layouts = list({"bf16", ""}), .extents = pack_extents(extents), .count = 2});
-  return {join({"", offer, fragment(0, kStream)}),
-          join({"", offer, fragment(0, kStream.substr(0, 16)), fragment(16, kStream.substr(16))}),
-          join({encode(Reply{.version = kProtocolVersion, .ucx_port = 1}), offer, fragment(0, kStream)})};
-}
-
-// With no network, and so far more often. The first part gives the sizes of the ranges, and the rest are messages.
-// A first part that is longer than needed asks for a confirmation in place of checksums. A message with an odd
-// transfer has places, and this function plays the card that reads them.
-bool run_active_messages(std::string_view input) {
-  constexpr char kUntouched = '\x5a';
-  constexpr size_t kRangesMax = 8, kScale = 257, kGap = 64;
-  const std::vector<std::string_view> parts = split(input);
-  std::vector<ucx::Range> ranges;
-  uint64_t end = kGap;
-  for (const uint8_t code : parts[0].substr(0, kRangesMax)) {
-    ranges.push_back({end, code < 128U ? code : (code - 128U) * kScale});
-    end += extent_bytes(ranges.back().size) + kGap;
-  }
-  const bool has_checksums = parts[0].size() <= kRangesMax;
-  std::string arena(end, kUntouched);
-  ucx::Landing landing(arena, 0, ranges, has_checksums);
-  for (const std::string_view message : std::span(parts).subspan(1)) {
-    if (const auto places = ucx::read_header<ucx::PlacesHeader>(message); places && places->transfer % 2 != 0) {
-      for (const ucx::Get& get : landing.plan(places->position, message.substr(sizeof *places))) {
-        require(get.size != 0 && get.to < end && get.size <= end - get.to, "an RDMA read lands in the arena");
-        std::memset(&arena[get.to], static_cast<int>(get.from % 64), get.size);
-        landing.arrived(get.size);
-      }
-    } else if (const auto header = ucx::read_header<FragmentHeader>(message)) {
-      landing.take(header->position, message.substr(sizeof *header));
-    }
-    if (!ucx::read_header<ucx::AskHeader>(message)) continue;
-    const std::string_view data = message.substr(sizeof(ucx::AskHeader));
-    if (const auto read_request = ReadRequest::unpack(data))
-      require(read_request->pack() == data, "a voucher survives packing");
-  }
-
-  const bool is_done = landing.news.state == ucx::Landed::State::kDone;
-  require(has_checksums ? is_done == (landing.news.checksums.size() == ranges.size()) : landing.news.checksums.empty(),
-          "a read with checksums is done when every range is, and no other has any");
-  for (size_t i = 0; i < ranges.size(); ++i) {
-    char* const bytes = &arena[ranges[i].offset];
-    require(i >= landing.news.checksums.size() || landing.news.checksums[i] == checksum(bytes, ranges[i].size),
-            "a range's checksum is that of its bytes");
-    std::memset(bytes, kUntouched, ranges[i].size);
-  }
-  require(arena == std::string(end, kUntouched), "a sender writes only inside the ranges");
-  return is_done;
-}
-
-std::vector<std::string> active_message_seeds() {
-  const std::string ask = bytes_of(ucx::AskHeader{512}) + ReadRequest{{9, 512}, {0, 4}}.pack();
-  return {join({{14, 0, 7, 10}, fragment(0, kStream.substr(0, 16)), fragment(16, kStream.substr(16)), ask}),
-          join({{1, '\x8f'}, fragment(0, std::string(3000, 'a')), fragment(3000, std::string(856, 'b'))}),
-          join({{14, 0, 7, 10, 0, 0, 0, 0, 0}, fragment(0, kStream), fragment(kStream.size(), "")}),
-          join({{14, 0, 7, 10}, places(0, {{640, 16}}), places(16, {{0, 3}, {64, 0}, {128, 12}})}),
-          join({{14, 0, 7, 10, 0, 0, 0, 0, 0}, places(0, {{0, 31}}), fragment(31, "")})};
+  Reply offer{.layouts = list({"bf16", ""}), .extents = pack_extents(extents), .count = 2};
+  const std::string bare = encode(offer), bytes(kStream);
+  offer.data = kStream;
+  return {join({"", bare, bytes}), join({"", encode(offer)}),
+          join({encode(Reply{.version = kProtocolVersion, .ucx_port = 1, .transport = "tcp"}), bare, bytes})};
 }
 
 }  // namespace
 
 constexpr Target kPeerReplies{"peer-replies", run_peer_replies, peer_reply_seeds};
-constexpr Target kActiveMessages{"active-messages", run_active_messages, active_message_seeds};
 
 }  // namespace kvside::fuzz

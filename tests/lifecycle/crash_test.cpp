@@ -177,10 +177,12 @@ TEST_P(CrashTest, TheRestartIsWhole) {
   EXPECT_GT(crashes_, 0) << "the work never reached this point";
 }
 
-// A start with a smaller size passes the others, and size_test.cpp kills there.
+// A start with a smaller size passes two of the others, and size_test.cpp kills there. The third needs a card.
 std::vector<std::string_view> points_of_work() {
   std::vector<std::string_view> points(kFaultPoints.begin(), kFaultPoints.end());
-  std::erase_if(points, [](std::string_view point) { return point == "move.copied" || point == "shrink.recorded"; });
+  std::erase_if(points, [](std::string_view point) {
+    return point == "move.copied" || point == "shrink.recorded" || point == "card.register";
+  });
   return points;
 }
 

@@ -66,10 +66,7 @@ TEST_F(Start, AWrongSettingIsNamedAndLeavesNothingBehind) {
   EXPECT_TRUE(fails(kvsided({"--size", "1m", "--transport", "rdma"}), 2, "--listen"));
   EXPECT_TRUE(fails(kvsided({"--size", "1m", "--listen", "127.0.0.1:0", "--transport", "rdma"}), 1, "no RDMA port"));
   EXPECT_TRUE(fails(kvsided({"--size=1m", "--listen=127.0.0.1:0", "--transport=curve"}), 2, "--cluster-key"));
-  for (const char* flag : {"--ucx-port=9", "--devices=lo"}) {
-    EXPECT_TRUE(fails(kvsided({"--size=1m", "--listen=127.0.0.1:0", "--cluster-key=k", flag}), 2, "--transport tcp"));
-  }
-  EXPECT_TRUE(fails(kvsided({"--size=1m", "--listen=127.0.0.1:0", "--ucx-port=65530"}), 2, "1 to 65520"));
+  EXPECT_TRUE(fails(kvsided({"--size=1m", "--listen=127.0.0.1:0", "--streams=0"}), 2, "1 to 128"));
   EXPECT_TRUE(fails(kvsided({"--size=1m", "--ucx-port=7071"}), 2, "--listen"));
   EXPECT_TRUE(fails(kvsided({"--size=1m", "--peer-limit=half"}), 2, "--peer-limit"));
   EXPECT_TRUE(fails(kvsided({"--size=1m", "--group=no such"}), 2, "no group"));

@@ -5,15 +5,15 @@
 
 #include <nlohmann/json.hpp>
 
+#include "net/address.h"
 #include "sidecar/monitor/metrics.h"
 #include "support/harness.h"
-#include "ucx/address.h"
 
 namespace kvside::test {
 namespace {
 
 Fd connect_to(const Port& port) {
-  const ucx::SocketAddress address("127.0.0.1", std::stoi(port.address().substr(port.address().find(':') + 1)));
+  const SocketAddress address("127.0.0.1", std::stoi(port.address().substr(port.address().find(':') + 1)));
   Fd connection(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   return connect(connection.get(), address.get(), address.size()) == 0 ? std::move(connection) : Fd();
 }

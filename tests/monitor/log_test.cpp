@@ -38,8 +38,8 @@ TEST(Log, EachLineIsJsonOnRequestAndTheLevelChangesAtRunTime) {
 }
 
 TEST(Log, UcxWritesToItToo) {
-  const Sidecar sidecar({"--size", "1MiB", "--log-format", "json", "--listen", "127.0.0.1:0"}, Sidecar::Start::kNow,
-                        {"env", "UCX_NO_SUCH_SETTING=1", program("kvsided")});
+  const Sidecar sidecar({"--size", "1MiB", "--log-format", "json", "--transport=ucx", "--listen", "127.0.0.1:0"},
+                        Sidecar::Start::kNow, {"env", "UCX_NO_SUCH_SETTING=1", program("kvsided")});
   EXPECT_TRUE(contains(nlohmann::json(entries_of(sidecar.process().err())).dump(), "UCX_NO_SUCH_SETTING"));
   EXPECT_EQ(sidecar.process().out(), "");
 }

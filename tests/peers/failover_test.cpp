@@ -42,7 +42,7 @@ class PeerReplicas : public testing::TestWithParam<uint32_t> {
     EXPECT_LE(client_.stat("bytes_pulled"), (kKeys.size() + 1) * kBlock);
   }
   [[nodiscard]] Words reader_flags() const {
-    Words flags = patient_peer_flags("8MiB", ports_[2], {ports_.data(), &ports_[1]});
+    Words flags = orderly_peer_flags("8MiB", ports_[2], {ports_.data(), &ports_[1]});
     flags.back() = "3";
     return flags;
   }

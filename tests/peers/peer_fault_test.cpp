@@ -2,14 +2,14 @@
 #include <future>
 #include <nlohmann/json.hpp>
 
+#include "payload/wire.h"
 #include "support/harness.h"
-#include "ucx/wire.h"
 
 namespace kvside::test {
 namespace {
 
 // One fragment each, so a fault after n fragments comes after n objects.
-constexpr size_t kBlock = ucx::kFragmentBytes;
+constexpr size_t kBlock = payload::kFragmentBytes;
 
 class PeerFaultTest : public testing::Test {
  protected:
@@ -37,7 +37,7 @@ class PeerFaultTest : public testing::Test {
   Port near_port_, far_port_;
   Faults near_faults_, far_faults_;
   Sidecar far_{patient_peer_flags("8MiB", far_port_, {}), Sidecar::Start::kNow, far_faults_.command()};
-  Sidecar near_{patient_peer_flags("16MiB", near_port_, {&far_port_}), Sidecar::Start::kNow, near_faults_.command()};
+  Sidecar near_{orderly_peer_flags("16MiB", near_port_, {&far_port_}), Sidecar::Start::kNow, near_faults_.command()};
   Client here_{near_.dir()}, there_{far_.dir()};
 };
 
@@ -208,6 +208,20 @@ TEST_F(PeerFaultTest, ARestartDuringAPullKeepsTheLeaseAndEndsItsTask) {
   EXPECT_TRUE(settles(near_));
 }
 
+TEST_F(PeerFaultTest, ASmallPullComesWithTheReplyToItsLock) {
+  if (rig::rdma_device() != nullptr) GTEST_SKIP() << "no payload goes over TCP";
+  far_faults_.arm("serve.asked", Fault::kFail, 0, INT64_MAX);
+  const Words small = numbered("small", 4), large = numbered("large", 4);
+  there_.store(small, 32 * kKiB);
+  there_.store(large, 33 * kKiB);
+  flip_bit(there_, "small3");
+  EXPECT_TRUE(holds_patterns(here_.lock(small), numbered("small", 3), 32 * kKiB));
+  EXPECT_EQ(here_.stat("corrupt_pulls"), 1);
+  EXPECT_EQ(far_faults_.fired("serve.asked"), 0);
+  EXPECT_EQ(here_.lock(large).hits(), 0);
+  EXPECT_EQ(far_faults_.fired("serve.asked"), 1);
+}
+
 TEST_F(PeerFaultTest, APeerCannotChangeTheCacheAndMustShareAVersion) {
   Wire peer("tcp://" + far_port_.address());
   for (const std::string_view verb : {"reserve", "commit", "remove", "flush", "report"}) {
@@ -220,7 +234,10 @@ TEST_F(PeerFaultTest, APeerCannotChangeTheCacheAndMustShareAVersion) {
   EXPECT_EQ(refusal.status, KVS_VERSION_MISMATCH);
   EXPECT_TRUE(contains(std::string(refusal.error), "8"));
   EXPECT_TRUE(contains(std::string(refusal.error), "1"));
-  EXPECT_EQ(peer.ask({.verb = "hello", .version = 9, .oldest_version = 1}).version, kProtocolVersion);
+  EXPECT_EQ(peer.ask({.verb = "hello", .version = 9, .oldest_version = 1, .transport = "tcp"}).version,
+            kProtocolVersion);
+  EXPECT_TRUE(
+      contains(std::string(peer.ask({.verb = "hello", .version = 1}).error), "cannot exchange bytes with 0.1.0"));
 }
 
 }  // namespace

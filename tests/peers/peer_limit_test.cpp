@@ -3,7 +3,6 @@
 #include "support/keyed_node.h"
 #include "support/queue_rows.h"
 #include "support/transfer_pair.h"
-#include "ucx/serves.h"
 
 namespace kvside::test {
 namespace {
@@ -112,42 +111,6 @@ TEST_F(PeerLimit, OpenSidesCountAgainstTheirConnection) {
   EXPECT_TRUE(contains(std::string(wire_.ask(open).error), "requests that are not done"));
   wire_.ask({.verb = "unlock", .session = 7, .target = 1});
   EXPECT_EQ(wire_.ask(open).status, KVS_OK);
-}
-
-// Every channel is open, and its reader takes nothing.
-struct StuckReaders final : ucx::Messenger {
-  void receive(unsigned /*message*/, Receiver /*receiver*/) override {}
-  uint64_t connect(const ucx::Door& /*door*/) override { return 0; }
-  void close(uint64_t /*channel*/) override {}
-  [[nodiscard]] bool is_open(uint64_t /*channel*/) const override { return true; }
-  [[nodiscard]] unsigned sends_in_flight(uint64_t /*channel*/) const override { return UINT_MAX; }
-  bool progress() override { return false; }
-  bool arm() override { return true; }
-  [[nodiscard]] int fd() const override { return -1; }
-  void post(uint64_t /*channel*/, unsigned /*message*/, std::string_view header, const ucx::Pieces& /*data*/,
-            const ucx::Guard& /*guard*/) override {
-    refusals += ucx::read_header<ucx::FragmentHeader>(header).value().position == ucx::FragmentHeader::kRefused ? 1 : 0;
-  }
-
-  size_t refusals = 0;
-};
-
-TEST(PeerAsks, TheRangesThatWaitForOneReaderAreBoundedInBytes) {
-  constexpr size_t kFitting = 32;
-  const std::vector<ucx::Range> ranges(ucx::kRangeBytesPerChannelMax / kFitting / sizeof(ucx::Range), {0, 1});
-  StuckReaders readers;
-  std::vector<std::string> warnings;
-  ucx::Serves serves(readers, "x", {}, false, warnings);
-  const auto is_taken = [&](uint64_t channel, uint64_t tag) {
-    const size_t before = readers.refusals;
-    serves.start({.channel = channel, .transfer = tag, .bytes = ranges.size()}, tag, ranges);
-    return readers.refusals == before;
-  };
-  for (uint64_t tag = 0; tag < kFitting; ++tag) ASSERT_TRUE(is_taken(1, tag));
-  EXPECT_FALSE(is_taken(1, kFitting));
-  EXPECT_TRUE(is_taken(2, kFitting));
-  serves.stop(0);
-  EXPECT_TRUE(is_taken(1, kFitting));
 }
 
 TEST_F(PeerLimit, APeerHasSoManyLeasesAndPushes) {

@@ -274,7 +274,7 @@ TEST(PeersTest, AnyLoopbackAddressServes) {
   EXPECT_EQ(pull_between("127.0.0.3", "127.0.0.2", "127.0.0.2"), KVS_OK);
 }
 
-TEST(PeersTest, WildcardsAndIpv6ServeButTheFamiliesDoNotMix) {
+TEST(PeersTest, WildcardsAndIpv6ServeAndTheFamiliesMix) {
   // A network namespace belongs to a thread, and to the processes that it starts.
   std::async(std::launch::async, [] {
     if (unshare(CLONE_NEWNET) != 0 ||
@@ -283,8 +283,8 @@ TEST(PeersTest, WildcardsAndIpv6ServeButTheFamiliesDoNotMix) {
     }
     EXPECT_EQ(pull_between("127.0.0.1", "0.0.0.0", "127.0.0.1"), KVS_OK);
     EXPECT_EQ(pull_between("[fd00::1]", "[fd00::1]", "[fd00::1]"), KVS_OK);
-    EXPECT_NE(pull_between("127.0.0.1", "[fd00::1]", "[fd00::1]"), KVS_OK);
-    EXPECT_NE(pull_between("127.0.0.1", "[::]", "127.0.0.1"), KVS_OK);
+    EXPECT_EQ(pull_between("127.0.0.1", "[fd00::1]", "[fd00::1]"), KVS_OK);
+    EXPECT_EQ(pull_between("127.0.0.1", "[::]", "127.0.0.1"), KVS_OK);
   }).get();
 }
 

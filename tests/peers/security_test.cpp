@@ -7,12 +7,11 @@
 
 #include "sidecar/loop/request_server.h"
 #include "sidecar/peers/read_request.h"
+#include "support/bare_engine.h"
 #include "support/keyed_node.h"
 #include "support/queue_rows.h"
 #include "support/relay.h"
 #include "support/transfer_pair.h"
-#include "ucx/engine.h"
-#include "ucx/tunnel.h"
 
 namespace kvside::test {
 namespace {
@@ -66,25 +65,14 @@ std::set<uint16_t> listening_ports(const Sidecar& sidecar) {
   return ports;
 }
 
-// Waits for the end of an engine's one read.
-ucx::Landed::State end_of_read(
-    ucx::Engine& engine, const std::function<void()>& meanwhile = [] {}) {
-  auto state = ucx::Landed::State::kRunning;
-  EXPECT_TRUE(eventually([&] {
-    meanwhile();
-    for (const ucx::Landed& news : engine.take_news().landed) state = news.state;
-    return state != ucx::Landed::State::kRunning;
-  }));
-  return state;
-}
-
 // The parameter is the transport.
 class Keyed : public testing::TestWithParam<const char*> {
  protected:
   const std::string key_ = new_key_line();
   KeyedNode far_{key_, GetParam()};
 };
-INSTANTIATE_TEST_SUITE_P(Security, Keyed, testing::Values("tcp", "curve"), [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(Security, Keyed, testing::Values("tcp", "curve", "ucx"),
+                         [](const auto& test) { return test.param; });
 
 TEST_P(Keyed, PeersWithTheKeyMoveEverythingAlsoAfterARestart) {
   KeyedNode near(key_, GetParam(), {"--peer", far_.address()});
@@ -250,7 +238,50 @@ TEST_P(Keyed, AWithdrawnKeyEndsItsConnectionsInBothDirections) {
 TEST_P(Keyed, APeerWithTheOtherTransportIsToldSo) {
   const KeyedNode near(key_, std::string(GetParam()) == "tcp" ? "curve" : "tcp");
   const Outcome outcome = kvctl(near.sidecar, {"link", far_.address()});
-  EXPECT_TRUE(fails(outcome, 3, "--transport curve, and both must"));
+  const std::string cause = fmt::format("it has --transport {} and this sidecar", GetParam());
+  EXPECT_TRUE(fails(outcome, 3, cause));
+  const KeyedNode listing(key_, std::string(GetParam()) == "tcp" ? "curve" : "tcp", {"--peer", far_.address()});
+  EXPECT_TRUE(listing.has_logged(cause));
+  EXPECT_TRUE(contains(kvctl(listing.sidecar, {"peers"}).out, cause));
+}
+
+TEST_P(Keyed, ItsOnlyPortServesNoStreamWithoutTheSecretOfAHello) {
+  far_.client->store({"k"}, kKiB);
+  KeyedCaller caller(far_.address(), key_of(key_));
+  const Secret secret{
+      key_of(key_).fingerprint(),
+      std::string(caller.ask({.verb = "hello", .version = kProtocolVersion, .transport = GetParam()}).secret)};
+  ASSERT_EQ(caller
+                .ask({.verb = "lock",
+                      .id = 1,
+                      .session = 7,
+                      .namespaces = {as_bytes("default")},
+                      .keys = {as_bytes("k")},
+                      .timeout_ms = 60000})
+                .count,
+            1);
+
+  const auto transport = static_cast<payload::Transport>(std::ranges::find(payload::kTransportNames, GetParam()) -
+                                                         payload::kTransportNames.begin());
+  std::string arena(kKiB, '\0');
+  payload::Engine keyless(engine_settings(arena, transport)), keyed(engine_settings(arena, transport), {secret});
+  const uint16_t port = Address::parse(far_.address()).port;
+  const auto reads = [&](payload::Engine& engine, const std::string& shown) {
+    std::ranges::fill(arena, '\0');
+    engine.read(1, 1, {{"127.0.0.1", port}, {}, {secret.name, shown}}, ReadRequest{{7, 1}, {0}}.pack(), {{0, kKiB}});
+    end_of_read(engine);
+    return arena == pattern("k", kKiB);
+  };
+  EXPECT_FALSE(reads(keyless, ""));
+  EXPECT_FALSE(reads(keyed, std::string(secret.bytes.size(), 'x')));
+  EXPECT_TRUE(far_.has_logged("proved no secret"));
+  EXPECT_TRUE(eventually([&] { return far_.client->stat("auth_refusals") >= 2; }));
+  EXPECT_EQ(far_.client->stat("bytes_served"), 0);
+  EXPECT_TRUE(reads(keyed, secret.bytes));
+  EXPECT_EQ(listening_ports(far_.sidecar), std::set{port});
+  far_.reload(new_key_line());
+  EXPECT_FALSE(reads(keyed, secret.bytes));
+  EXPECT_FALSE(reads(keyed, secret.bytes));
 }
 
 TEST_P(Keyed, EveryRefusalIsCountedAndFewAreLogged) {
@@ -261,19 +292,26 @@ TEST_P(Keyed, EveryRefusalIsCountedAndFewAreLogged) {
   EXPECT_FALSE(contains(far_.sidecar.process().err(), "(11 so far"));
 }
 
-TEST(Security, WithAKeyAloneACaptureOfTheLinkHoldsNoPayloadAndItIsTheOnlyPort) {
+TEST(Security, ACaptureHoldsNoSecretAndWithAKeyAloneNoPayload) {
   const std::string key = new_key_line();
-  const KeyedNode far(key, "");
-  Relay relay(far.address());
-  const KeyedNode near(key, "", {"--peer", relay.address()});
-  const Words payloads = move_everything(far, relay.address(), near, "a-prompt");
-  for (const KeyedNode* node : {&far, &near}) {
-    EXPECT_EQ(listening_ports(node->sidecar), std::set{Address::parse(node->address()).port});
+  for (const std::string transport : {"", "tcp"}) {
+    const KeyedNode far(key, transport);
+    Relay relay(far.address());
+    const KeyedNode near(key, transport, {"--peer", relay.address()});
+    const Words payloads = move_everything(far, relay.address(), near, "a-prompt");
+    const std::string capture = relay.capture();
+    EXPECT_GT(capture.size(), far.client->stat("bytes_served"));
+    KeyedCaller caller(far.address(), key_of(key));
+    const std::string secret(caller.ask({.verb = "hello", .version = kProtocolVersion, .transport = "tcp"}).secret);
+    ASSERT_EQ(secret.size(), 32);
+    for (const std::string& hidden : {std::string("a-prompt"), secret, key_of(key).proof, key_of(key).secret_key})
+      EXPECT_EQ(capture.find(hidden), std::string::npos);
+    // The small object travels with the requests, which are always encrypted.
+    const auto is_seen = [&](const std::string& payload) {
+      return capture.find(payload.substr(512, 16)) != std::string::npos;
+    };
+    EXPECT_EQ(std::ranges::count_if(payloads, is_seen), transport.empty() ? 0 : 3);
   }
-  const std::string capture = relay.capture();
-  EXPECT_GT(capture.size(), far.client->stat("bytes_served"));
-  EXPECT_EQ(capture.find("a-prompt"), std::string::npos);
-  for (const std::string& payload : payloads) EXPECT_EQ(capture.find(payload.substr(512, 16)), std::string::npos);
 }
 
 TEST(Security, RequestsCrossInTheClearOnlyWithNoKey) {
@@ -286,7 +324,7 @@ TEST(Security, RequestsCrossInTheClearOnlyWithNoKey) {
   }
 }
 
-TEST(Security, FixedUcxPortsServeAgainRightAfterARestart) {
+TEST(Security, AFixedPortForStreamsServesAgainRightAfterARestart) {
   // In a network that is the test's alone, these ports are free.
   std::async(std::launch::async, [] {
     if (unshare(CLONE_NEWNET) != 0 || run({"ip", "link", "set", "lo", "up"}).status != 0) {
@@ -297,11 +335,7 @@ TEST(Security, FixedUcxPortsServeAgainRightAfterARestart) {
     for (const std::string& key : numbered("k", 3)) {
       far.client->store({key}, kMiB);
       EXPECT_TRUE(eventually([&] { return holds_patterns(near.client->lock({key}), {key}, kMiB); }));
-      std::set<uint16_t> ports = listening_ports(far.sidecar);
-      ports.erase(Address::parse(far.address()).port);
-      ASSERT_EQ(ports.size(), 2);
-      EXPECT_EQ(*ports.begin(), 7100);
-      EXPECT_LE(*ports.rbegin(), 7115);
+      EXPECT_EQ(listening_ports(far.sidecar), (std::set<uint16_t>{7100, Address::parse(far.address()).port}));
       far.sidecar.restart();
     }
     const Words same{program("kvsided"),     "--dir",          near.scratch / "cache", "--size=1m",
@@ -310,104 +344,39 @@ TEST(Security, FixedUcxPortsServeAgainRightAfterARestart) {
   }).get();
 }
 
-TEST(Security, UcxServesALeaseOnlyWithTheSecretOfAHello) {
-  const std::string line = new_key_line();
-  const KeyedNode far(line, "tcp");
-  far.client->store({"k"}, kKiB);
-  KeyedCaller caller(far.address(), key_of(line));
-  const Reply hello = caller.ask({.verb = "hello", .version = kProtocolVersion});
-  const std::string secret(hello.secret);
-  ucx::Door door({"127.0.0.1", static_cast<uint16_t>(hello.ucx_port)});
-  ASSERT_EQ(caller
-                .ask({.verb = "lock",
-                      .id = 1,
-                      .session = 7,
-                      .namespaces = {as_bytes("default")},
-                      .keys = {as_bytes("k")},
-                      .timeout_ms = 60000})
-                .count,
-            1);
+TEST(Security, WithNoKeyALoopbackListenerAndItsCallerAreOfOneUser) {
+  if (geteuid() != 0) GTEST_SKIP() << "needs to run a sidecar as another user";
+  const Scratch open;
+  std::filesystem::permissions(open / "", std::filesystem::perms::all | std::filesystem::perms::sticky_bit);
+  std::filesystem::copy_file(program("kvsided"), open / "kvsided");
+  for (const auto& [is_stranger_open, is_own_open] : {std::pair(true, false), {false, true}, {true, true}}) {
+    const Port port;
+    Words command{"setpriv", "--reuid=12345",       "--regid=12345", "--clear-groups", open / "kvsided",
+                  "--dir",   open / port.address(), "--size=1m",     "--listen",       port.address()};
+    if (is_stranger_open) command.emplace_back("--insecure");
+    const Process stranger(command);
+    ASSERT_TRUE(eventually([&] { return contains(stranger.err(), "ready in"); })) << stranger.err();
+    const KeyedNode own("", "tcp", is_own_open ? Words{"--insecure"} : Words{});
+    EXPECT_EQ(kvctl(own.sidecar, {"link", port.address()}).status == 0, is_stranger_open && is_own_open);
+    EXPECT_TRUE(is_own_open || own.has_logged("it is another user's"));
+    EXPECT_TRUE(is_stranger_open || eventually([&] { return contains(stranger.err(), "a caller of another user"); }));
 
-  std::string arena(kKiB, '\0');
-  ucx::Engine engine(arena, {"127.0.0.1", 0}, {.interfaces = {"lo"}}, Millis(20000));
-  uint64_t transfers = 0;
-  const auto reads = [&](uint64_t remote, const std::string& shown) {
-    std::ranges::fill(arena, '\0');
-    door.secret = shown;
-    engine.read(++transfers, remote, door, ReadRequest{{7, 1}, {0}}.pack(), {{0, kKiB}});
-    end_of_read(engine);
-    return arena == pattern("k", kKiB);
-  };
-  EXPECT_FALSE(reads(1, ""));
-  EXPECT_FALSE(reads(2, std::string(secret.size(), 'x')));
-  EXPECT_TRUE(far.has_logged("showed no secret"));
-  EXPECT_TRUE(eventually([&] { return far.client->stat("auth_refusals") >= 2; }));
-  EXPECT_EQ(far.client->stat("bytes_served"), 0);
-  EXPECT_TRUE(reads(3, secret));
-  EXPECT_FALSE(reads(3, secret.substr(1)));
-  EXPECT_TRUE(reads(3, secret));
-  far.reload(new_key_line());
-  EXPECT_FALSE(reads(3, secret));
-  EXPECT_FALSE(reads(4, secret));
-}
-
-// UCX keeps what is sent at different stages of connecting in different queues, so later asks overtake the first.
-TEST(Security, EveryAskOnAConnectionThatIsStillOpeningIsServed) {
-  std::string source = "real", arena(source.size(), '-');
-  const ucx::SocketAddress loopback("127.0.0.1", 0);
-  ucx::Engine owner(source, loopback, {.interfaces = {"lo"}}, Millis(20000), {"secret"});
-  const ucx::Context context(arena, ucx::Context::Network::kIpv4, {"lo"});
-  ucx::Worker reader(context);
-  std::vector<std::string> warnings;
-  ucx::Routes routes(reader, nullptr, false, Millis(20000), warnings);
-  ucx::Reads reads(reader, nullptr, routes, arena);
-  ucx::Door door({"127.0.0.1", owner.port()});
-  door.secret = "secret";
-
-  constexpr size_t kConnections = 20, kAsks = 200;
-  for (uint64_t remote = 0; remote < kConnections; ++remote) {
-    for (uint64_t ask = 0; ask < kAsks; ++ask) {
-      reads.start(remote * kAsks + ask, remote, door, "", {{0, arena.size()}}, {});
-      reader.progress();
-      std::this_thread::yield();
-    }
-    std::vector<ucx::Landed> landed;
-    ASSERT_TRUE(eventually([&] {
-      for (const ucx::Asked& ask : owner.take_news().asked) owner.serve(ask, ask.transfer, {{0, source.size()}});
-      while (reader.progress()) continue;
-      reads.report(Clock::now(), landed);
-      return landed.size() == kAsks;
-    }));
-    ASSERT_EQ(std::ranges::count(landed, ucx::Landed::State::kDone, &ucx::Landed::state), kAsks);
-    routes.close(remote);
+    std::string arena(1, '\0');
+    payload::Engine engine(engine_settings(arena, payload::Transport::kTcp));
+    engine.probe(1, 1, {{"127.0.0.1", Address::parse(port.address()).port}},
+                 std::make_shared<payload::Engine::ProbeRoom>());
+    EXPECT_EQ(end_of_read(engine).state == payload::Landed::State::kDone, is_stranger_open);
   }
-  EXPECT_EQ(arena, source);
-}
-
-TEST(Security, AReadTakesFragmentsFromItsOwnerAlone) {
-  std::string arena(4, '-');
-  const ucx::Context context(arena, ucx::Context::Network::kIpv4, {"lo"});
-  ucx::Worker owner(context), other(context);
-  uint64_t asked_by = 0;
-  owner.receive(ucx::kAskMessage, [&](auto /*header*/, auto /*voucher*/, uint64_t channel) { asked_by = channel; });
-  ucx::Engine engine(arena, {"127.0.0.1", 0}, {.interfaces = {"lo"}}, Millis(20000));
-  engine.read(1, 1, ucx::Door({"127.0.0.1", owner.listen({"127.0.0.1", 0})}), "", {{0, 4}});
-  ASSERT_TRUE(eventually([&] { return owner.progress(), asked_by != 0; }));
-
-  const uint64_t channel = other.connect(ucx::Door({"127.0.0.1", engine.port()}));
-  other.send(channel, ucx::kFragmentMessage, ucx::FragmentHeader{1, 0}, "fake");
-  // Nothing moves the connection on between the two, so the ask is behind the fragment, and shows that the engine has
-  // seen that.
-  other.send(channel, ucx::kAskMessage, ucx::AskHeader{});
-  ASSERT_TRUE(eventually([&] { return other.progress(), !engine.take_news().asked.empty(); }));
-  owner.send(asked_by, ucx::kFragmentMessage, ucx::FragmentHeader{1, 0}, "real");
-  EXPECT_EQ(end_of_read(engine, [&] { owner.progress(); }), ucx::Landed::State::kDone);
-  EXPECT_EQ(arena, "real");
 }
 
 // It speaks CURVE, and admits anybody, but has no cluster key.
 class KeylessListener : public testing::Test {
  protected:
+  KeylessListener() {
+    socket_.set(zmq::sockopt::linger, 0);
+    listen_with_curve(socket_);
+    socket_.bind("tcp://" + port_.address());
+  }
   void answer(const std::function<Words(const Frames&)>& reply_to) {
     for (Frames asked; !(asked = receive_frames(socket_)).empty();) {
       const Words frames = reply_to(asked);
@@ -422,7 +391,7 @@ class KeylessListener : public testing::Test {
   const std::string key_ = new_key_line();
   Port port_;
   zmq::context_t context_;
-  zmq::socket_t socket_ = listen_at(context_, "tcp://" + port_.address(), listen_with_curve);
+  zmq::socket_t socket_{context_, zmq::socket_type::router};
 };
 
 TEST_F(KeylessListener, IsAskedNothingButHello) {
@@ -438,26 +407,6 @@ TEST_F(KeylessListener, IsAskedNothingButHello) {
     return contains(near.sidecar.process().err(), "did not show that it has the cluster key");
   }));
   EXPECT_EQ(lease.result().shortfall, KVS_PEER_FAILED);
-}
-
-TEST_F(KeylessListener, CannotStandInForAnOwnerInTheTunnel) {
-  std::string arena(4, '-');
-  ucx::Engine engine(arena,
-                     std::make_unique<ucx::Tunnel>(context_, listen_at(context_, "inproc://in", {}), "inproc://out"),
-                     Millis(20000), {});
-  ucx::Door door({"127.0.0.1", Address::parse(port_.address()).port});
-  door.key = std::make_shared<ClusterKey>(key_of(key_));
-  const auto read_after = [&](uint64_t transfer, const std::string& proof) {
-    const ucx::FragmentHeader header{transfer, 0};
-    const std::string head = std::string("transfer\x02").append(reinterpret_cast<const char*>(&header), sizeof header);
-    engine.read(transfer, transfer, door, "", {{0, 4}});
-    return end_of_read(engine, [&] {
-      answer([&](const Frames& /*asked*/) { return Words{"transfer\x80", proof, head, "data"}; });
-    });
-  };
-  EXPECT_EQ(read_after(1, key_of(new_key_line()).proof), ucx::Landed::State::kBroken);
-  EXPECT_EQ(arena, "----");
-  EXPECT_EQ(read_after(2, door.key->proof), ucx::Landed::State::kDone);
 }
 
 }  // namespace

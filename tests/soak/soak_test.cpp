@@ -11,6 +11,14 @@ TEST(SoakTest, AShortRunFindsNothingWrong) {
   EXPECT_TRUE(contains(soak.out, "(room to spare)"));
 }
 
+TEST(SoakTest, AShortRunFindsNothingWrongOnTheOtherTransports) {
+  for (const char* transport : {"--transport=curve", "--transport=ucx"}) {
+    const Outcome soak = run(
+        {program("kvside-soak"), transport, "--sidecar-kills=4", "--client-kills=40", "--tickets=0", "--seconds=100"});
+    EXPECT_EQ(soak.status, 0) << transport << soak.out << soak.err;
+  }
+}
+
 TEST(SoakTest, AShortRunSurvivesADamagedDisk) {
   const Outcome soak =
       run({program("kvside-soak"), "--disk", "--sidecar-kills=8", "--client-kills=80", "--tickets=0", "--seconds=200"});

@@ -65,6 +65,12 @@ Words patient_peer_flags(const std::string& size, const Port& own, const std::ve
   return flags;
 }
 
+Words orderly_peer_flags(const std::string& size, const Port& own, const std::vector<const Port*>& peers) {
+  Words flags = patient_peer_flags(size, own, peers);
+  flags.insert(flags.begin(), "--streams=1");
+  return flags;
+}
+
 Outcome kvctl(const Sidecar& sidecar, const Words& arguments, std::string_view input) {
   Words words{program("kvctl"), "--dir", sidecar.dir()};
   words.insert(words.end(), arguments.begin(), arguments.end());

@@ -31,6 +31,8 @@ void flip_bit(const Client& client, const std::string& key);
 
 // As peer_flags(), but a busy machine never makes a peer count as silent. The last word is the timeout.
 Words patient_peer_flags(const std::string& size, const Port& own, const std::vector<const Port*>& peers);
+// The same with one stream, on which fragments pass a fault point in their order.
+Words orderly_peer_flags(const std::string& size, const Port& own, const std::vector<const Port*>& peers);
 
 Outcome kvctl(const Sidecar& sidecar, const Words& arguments, std::string_view input = "");
 // It ended with this status, and wrote one line to standard error, which has `cause` in it.

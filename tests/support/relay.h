@@ -13,7 +13,7 @@ namespace kvside::test {
 class Relay {
  public:
   explicit Relay(const std::string& target) : target_(place_of(target)) {
-    const ucx::SocketAddress own = place_of(address());
+    const SocketAddress own = place_of(address());
     const int on = 1;
     setsockopt(listener_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     if (bind(listener_.get(), own.get(), own.size()) != 0 || listen(listener_.get(), 16) != 0) throw_errno("no relay");
@@ -40,7 +40,7 @@ class Relay {
     std::string received;
   };
 
-  static ucx::SocketAddress place_of(const std::string& text) { return {"127.0.0.1", Address::parse(text).port}; }
+  static SocketAddress place_of(const std::string& text) { return {"127.0.0.1", Address::parse(text).port}; }
   static Fd new_socket() { return Fd(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)); }
 
   void run() {
@@ -67,7 +67,7 @@ class Relay {
     for (End* end : {&from, &to}) end->socket = Fd();
   }
 
-  ucx::SocketAddress target_;
+  SocketAddress target_;
   Port port_;
   Fd listener_ = new_socket();
   Signal stop_;

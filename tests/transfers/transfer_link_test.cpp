@@ -1,9 +1,10 @@
 // Links, roles, pushes of objects and ranged reads, mostly as an operator meets them in kvctl.
 #include <nlohmann/json.hpp>
 
+#include "sidecar/loop/config.h"
 #include "sidecar/peers/read_request.h"
+#include "support/bare_engine.h"
 #include "support/transfer_pair.h"
-#include "ucx/engine.h"
 
 namespace kvside::test {
 namespace {
@@ -169,20 +170,15 @@ TEST_F(TransferLinkTest, APeerGetsNoByteOutsideItsLease) {
                 .count,
             1);
 
-  const ucx::SocketAddress address(there_.address().substr(0, there_.address().find(':')),
-                                   there_.sidecar.stat("ucx_port"));
+  const payload::Door door{{"127.0.0.1", Address::parse(there_.address()).port}};
   std::string arena(8 * kKiB, '\0');
-  ucx::Devices devices{.interfaces = {"lo"}};
-  if (rig::rdma_device() != nullptr) devices.rdma_ports = {std::string(rig::rdma_device()) + ":1"};
-  ucx::Engine engine(arena, {"127.0.0.1", 0}, devices, Millis(20000));
+  payload::Engine engine(
+      engine_settings(arena, rig::rdma_device() != nullptr ? payload::Transport::kRdma : payload::Transport::kTcp));
   uint64_t transfers = 0;
   const auto read = [&](const ReadRequest& voucher, uint64_t size) {
     std::ranges::fill(arena, '\0');
-    engine.read(++transfers, 1, address, voucher.pack(), {{0, size}}, {.checksums = false});
-    EXPECT_TRUE(eventually([&] {
-      return std::ranges::any_of(engine.take_news().landed,
-                                 [](const ucx::Landed& news) { return news.state != ucx::Landed::State::kRunning; });
-    }));
+    engine.read(++transfers, 1, door, voucher.pack(), {{0, size}}, {.checksums = false});
+    end_of_read(engine);
     return arena.substr(0, arena.find_last_not_of('\0') + 1);
   };
   EXPECT_EQ(read({{kPeer, kOpened}, {1}, {2, 1}}, 64), far.page(2, 0, 1));

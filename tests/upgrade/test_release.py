@@ -174,11 +174,8 @@ def test_the_releases_examples_run_on_its_libkvside(new_node, tmp_path):
 
 
 @pytest.mark.parametrize("builds", [(OLD, NEW), (NEW, OLD)], ids=["old reads", "new reads"])
-def test_peers_of_both_releases_exchange_objects_and_ranges(new_node, builds):
+def test_peers_of_both_releases_say_that_they_cannot_exchange_bytes(new_node, builds):
     reader, owner = new_node(), new_node()
-    for node, build in zip((reader, owner), builds):
-        node.start(build, "--listen", "127.0.0.1:0", "--peer-timeout", "10")
-    reader.ctl(NEW, "link", owner.json(NEW, "stats")["listen"])
-    owner.ctl(NEW, "put", "k", "-", input=b"0123456789")
-    assert reader.ctl(NEW, "get", "k", "--range", "2:3") == b"234"
-    assert reader.ctl(NEW, "get", "k") == b"0123456789"
+    owner.start(builds[1], "--listen", "127.0.0.1:0")
+    reader.start(builds[0], "--listen", "127.0.0.1:0", "--peer", owner.json(NEW, "stats")["listen"])
+    wait_until(lambda: "cannot exchange bytes" in reader.json(builds[0], "peers")["peers"][0]["trouble"])

@@ -77,10 +77,9 @@ double Stocked::time_put() {
 }
 
 Buffer::Buffer(size_t bytes) {
-  const Fd file(memfd_create("buffer", MFD_CLOEXEC));
-  resize_file(file, bytes);
-  mapping_ = Mapping(file, Access::kWrite);
-  if (madvise(data(), bytes, MADV_DOFORK) != 0 || !mapping_.populate(0, bytes, Pages::kHuge)) {
+  resize_file(file_, bytes);
+  mapping_ = Mapping(file_, Access::kWrite);
+  if (!mapping_.populate(0, bytes, Pages::kHuge)) {
     throw_errno("cannot get a buffer of {} bytes", bytes);
   }
 }

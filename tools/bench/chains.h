@@ -60,17 +60,19 @@ class Stocked {
   uint64_t stored_ = 0;
 };
 
-// Touched memory, which forked children share. It has the same kind of pages as an arena.
+// Touched memory, with the same kind of pages as an arena.
 class Buffer {
  public:
   explicit Buffer(size_t bytes);
 
   [[nodiscard]] char* data() const { return mapping_.data(); }
   [[nodiscard]] size_t size() const { return mapping_.size(); }
+  [[nodiscard]] int file() const { return file_.get(); }
   // Gives every word another value.
   void fill() const;
 
  private:
+  Fd file_{memfd_create("buffer", MFD_CLOEXEC)};
   Mapping mapping_;
 };
 

@@ -1,9 +1,13 @@
-// What the libraries under kvside do with nothing on top. Each floor runs between processes, as kvside does.
+// What the libraries under kvside do with nothing on top.
 #pragma once
+
+#include <netinet/in.h>
+#include <openssl/types.h>
 
 #include <zmq.hpp>
 
 #include "bench/chains.h"
+#include "rig/network.h"
 
 namespace kvside::bench {
 
@@ -20,31 +24,26 @@ class BareRoundTrip {
   zmq::socket_t socket_{context_, zmq::socket_type::req};
 };
 
-struct UcxSettings {
-  enum class Method : uint8_t { kGet, kRendezvous, kEager };
-
-  const char* name;
-  Method method;
-  const char* segment;  // Of the TCP transport.
-  bool tcp_put;
-};
-
-// Objects of kLargeBytes from one buffer to the same place in another, over loopback TCP, with no checksum.
-class RawUcx {
+// One TCP connection between two threads, from one buffer to the same place in another, with no checksum. The bytes go
+// by sendfile(), or through TLS 1.3.
+class BareStream {
  public:
-  // The fastest on this machine of the settings that are known to do well.
-  static std::unique_ptr<RawUcx> best(const Buffer& from, const Buffer& to, size_t round_bytes);
+  struct Ends {
+    const rig::Host *owner, *reader;  // Null for this host.
+    uint32_t owners_address;
+  };
 
-  RawUcx(const UcxSettings& settings, const Buffer& from, const Buffer& to);
-  // Returns the seconds of the transfer, and checks its bytes.
-  double time(size_t offset, size_t bytes);
-  [[nodiscard]] const char* name() const { return name_; }
+  BareStream(const Buffer& from, const Buffer& to, bool encrypts,
+             const Ends& ends = {nullptr, nullptr, INADDR_LOOPBACK});
+  // The reader asks with one byte. The bytes are checked afterwards.
+  Cost move(size_t offset, size_t bytes);
 
  private:
-  const char* name_;
+  void send(size_t offset, size_t bytes);
+
   const Buffer &from_, &to_;
-  std::array<Fd, 2> orders_;
-  std::unique_ptr<rig::Process> owner_, reader_;
+  Fd owner_, reader_;
+  std::shared_ptr<SSL> owners_tls_, readers_tls_;
 };
 
 }  // namespace kvside::bench

@@ -6,6 +6,7 @@ simulation_dep = declare_dependency(dependencies: simulation_deps,
 
 bench_sources = files(
   'bare_round_trip.cpp',
+  'bare_stream.cpp',
   'chains.cpp',
   'curve.cpp',
   'disk.cpp',
@@ -14,8 +15,8 @@ bench_sources = files(
   'latency.cpp',
   'long_prompt.cpp',
   'main.cpp',
+  'networks.cpp',
   'paged.cpp',
-  'raw_ucx.cpp',
   'rounds.cpp',
   'throughput.cpp',
 )

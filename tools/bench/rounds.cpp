@@ -9,6 +9,22 @@ constexpr size_t kWarmUpRounds = 4, kRounds = 32, kCallsPerRound = 400;
 
 }  // namespace
 
+Cost cost_of(std::vector<pid_t> others, const std::function<void()>& work) {
+  others.push_back(getpid());
+  const auto cpu_seconds = [&] {
+    double sum = 0;
+    for (const pid_t process : others) {
+      clockid_t clock{};
+      timespec used{};
+      if (clock_getcpuclockid(process, &clock) != 0 || clock_gettime(clock, &used) != 0) throw_errno("no CPU clock");
+      sum += static_cast<double>(used.tv_sec) + static_cast<double>(used.tv_nsec) / 1e9;
+    }
+    return sum;
+  };
+  const double before = cpu_seconds(), seconds = seconds_of(work);
+  return {seconds, cpu_seconds() - before};
+}
+
 double quantile(std::vector<double> samples, double share) {
   const auto wanted = samples.begin() + static_cast<ptrdiff_t>(share * static_cast<double>(samples.size()));
   std::ranges::nth_element(samples, wanted);

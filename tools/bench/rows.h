@@ -24,6 +24,8 @@ Figures measure_lookup();
 Figures measure_put();
 Figures measure_pull();
 Figures measure_encrypted();
+Figures measure_links();
+Figures measure_delay();
 Figures measure_blocks();
 Figures measure_layers();
 Figures measure_send();
@@ -41,6 +43,12 @@ double seconds_of(const Work& work) {
   work();
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
+
+struct Cost {
+  double seconds = 0, cpu_seconds = 0;
+};
+// The CPU time is that of this process and the others together.
+Cost cost_of(std::vector<pid_t> others, const std::function<void()>& work);
 
 double quantile(std::vector<double> samples, double share);
 

@@ -16,6 +16,10 @@ struct Walk {
 
 std::vector<double> round_rate(double seconds) { return {kRoundBytes / seconds / 1e9}; }
 
+std::vector<double> rate_and_cpu(Cost cost) {
+  return {kRoundBytes / cost.seconds / 1e9, cost.cpu_seconds / (kRoundBytes / 1e9)};
+}
+
 // Returns the seconds that `move` took for the batches of a round. It gets each one's keys and offset.
 template <class Move>
 double time_batches(size_t offset, const Move& move) {
@@ -66,11 +70,13 @@ class Puller {
 
   std::vector<double> round() {
     const size_t offset = next_round(walk_, *reader_);
-    const double seconds = time_batches(offset, [&](const Chain& batch, size_t /*at*/) {
-      if (batch.lock(*reader_).result().peer_hits != kBatchObjects) throw Error(KVS_EXISTS, "a pull hit locally");
+    const Cost cost = cost_of({near_.process().pid(), far_.process().pid()}, [&] {
+      time_batches(offset, [&](const Chain& batch, size_t /*at*/) {
+        if (batch.lock(*reader_).result().peer_hits != kBatchObjects) throw Error(KVS_EXISTS, "a pull hit locally");
+      });
     });
     compare_round(*reader_, source_, offset);
-    return round_rate(seconds);
+    return rate_and_cpu(cost);
   }
 
  private:
@@ -80,6 +86,22 @@ class Puller {
   std::unique_ptr<rig::Client> reader_;
   Walk walk_;
 };
+
+Figures measure_against_a_stream(const std::string& name, bool encrypts) {
+  const Buffer source(kVolume);
+  const Buffer target(kVolume);
+  source.fill();
+  const rig::Scratch scratch;
+  Puller ours(source,
+              {"--cluster-key", rig::keygen(scratch / "cluster.key"), "--transport", encrypts ? "auto" : "tcp"});
+  BareStream bare(source, target, encrypts);
+  Walk floor{.rounds = 2};
+  const std::string floor_is = encrypts ? "a bare TLS stream" : "a bare sendfile stream";
+  return alternate(
+      {{.name = name, .unit = "GB/s", .floor_is = floor_is},
+       {.name = name + "_cpu", .unit = "CPU s/GB", .floor_is = floor_is}},
+      [&] { return ours.round(); }, [&] { return rate_and_cpu(bare.move(floor.next(), kRoundBytes)); });
+}
 
 }  // namespace
 
@@ -108,29 +130,7 @@ Figures measure_put() {
       });
 }
 
-Figures measure_pull() {
-  const Buffer source(kVolume);
-  const Buffer target(kVolume);
-  source.fill();
-  const std::unique_ptr<RawUcx> raw = RawUcx::best(source, target, kRoundBytes);
-
-  Puller ours(source, {});
-  Walk floor{.rounds = 2};
-  return alternate(
-      {{.name = "pull", .unit = "GB/s", .floor_is = fmt::format("raw UCX: {}", raw->name())}},
-      [&] { return ours.round(); }, [&] { return round_rate(raw->time(floor.next(), kRoundBytes)); });
-}
-
-Figures measure_encrypted() {
-  const Buffer source(kVolume);
-  source.fill();
-  const rig::Scratch scratch;
-  const std::string key = rig::keygen(scratch / "cluster.key");
-  Puller ours(source, {"--cluster-key", key, "--transport", "curve"});
-  Puller floor(source, {"--cluster-key", key, "--transport", "tcp"});
-  return alternate(
-      {{.name = "encrypted", .unit = "GB/s", .floor_is = "the same pull with --transport tcp"}},
-      [&] { return ours.round(); }, [&] { return floor.round(); });
-}
+Figures measure_pull() { return measure_against_a_stream("pull", false); }
+Figures measure_encrypted() { return measure_against_a_stream("encrypted", true); }
 
 }  // namespace kvside::bench

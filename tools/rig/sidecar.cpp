@@ -41,8 +41,9 @@ void Sidecar::launch(const Words& more_flags) {
   for (const Words& part : {Words{"--dir", dir()}, flags, more_flags}) {
     words.insert(words.end(), part.begin(), part.end());
   }
-  if (rdma_device() != nullptr && std::ranges::count(words, "--listen") > std::ranges::count(words, "--transport")) {
-    words.insert(words.end(), {"--transport", "rdma", "--devices", rdma_device()});
+  if (std::ranges::count(words, "--listen") > std::ranges::count(words, "--transport")) {
+    if (rdma_device() != nullptr) words.insert(words.end(), {"--transport", "rdma", "--devices", rdma_device()});
+    words.insert(words.end(), transport_flags.begin(), transport_flags.end());
   }
   process_ = std::make_unique<Process>(std::move(words));
 }

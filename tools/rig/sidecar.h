@@ -32,6 +32,9 @@ class Sidecar {
   // If this is set and says yes, a sidecar that goes leaves the end of its log on standard error.
   static inline bool (*has_gone_wrong)() = nullptr;
 
+  // For every sidecar that listens and has chosen no transport.
+  static inline Words transport_flags;
+
   [[nodiscard]] std::string dir() const { return scratch_ / "kvside"; }
   [[nodiscard]] Process& process() const { return *process_; }
 

@@ -2,12 +2,14 @@
 
 #include <nlohmann/json.hpp>
 
+#include "sidecar/cluster/probe.h"
 #include "sidecar/cluster/survey.h"
 
 namespace kvside {
 namespace {
 
 constexpr uint64_t kShareOfArenaDrained = 4;
+constexpr size_t kProbesMax = 4;
 
 Time deadline_for(const Request& request, Time now) { return now + Millis(std::min(request.wait_ms, kTimeoutMsMax)); }
 
@@ -38,7 +40,10 @@ Cluster::Cluster(const Config& config, const Peers::Place& place, Peers& peers, 
       dns_discovery_(config, reactor, peers.links),
       arena_bytes_(config.size) {
   peers.server.serve("survey", [this](const Request& request, const Caller& caller) {
-    answer(request, Clock::now() + answer_within(request), [caller](Reply reply) { caller.reply(std::move(reply)); });
+    const Time now = Clock::now(), deadline = now + answer_within(request);
+    const auto done = [caller](Reply reply) { caller.reply(std::move(reply)); };
+    if (request.topic != "probe") return answer(request, deadline, done);
+    probe(peers_.pushes.link_back(caller, now), deadline, done);
   });
   if (!place.directory) return;
   directory.emplace(*place.directory,
@@ -94,11 +99,15 @@ bool Cluster::is_asked_by_locks(uint64_t incarnation) const {
 
 void Cluster::survey(const Request& request, const Caller& caller) {
   jobs_.check_room();
+  // In a probe, this node and one other read from each other.
+  const bool is_probe = request.topic == "probe";
+  const std::vector<Address> nodes = is_probe ? std::vector{peer_address(request.address)} : others(true);
   const Request ask{.verb = "survey",
                     .namespaces = request.namespaces,
                     .layouts = request.layouts,
                     .keys = request.keys,
                     .topic = request.topic,
+                    .address = is_probe ? peers_.address() : std::string_view(),
                     .order = request.order};
   const Time now = Clock::now(), deadline = deadline_for(request, now);
   // The report is sent once both this node and the others have answered, in either order.
@@ -118,14 +127,14 @@ void Cluster::survey(const Request& request, const Caller& caller) {
     add({{address, to_status(reply.status), std::string(reply.status == KVS_OK ? reply.json : reply.error)}}, true);
   };
   try {
-    answer(ask, deadline, add_own);
+    is_probe ? probe(peers_.links.reach(nodes.front(), now), deadline, add_own) : answer(ask, deadline, add_own);
   } catch (const Error& error) {
     if (error.status() == KVS_INVALID || error.status() == KVS_LIMIT) throw;
     add_own({.status = error.status(), .error = error.what()});
   }
   const HoldId id = jobs_.own_id();
   Hold none{.about = {.owner = id.owner, .id = id.id}};
-  jobs_.start<Survey>(none, now, peers_.links, others(true), encode(ask), deadline,
+  jobs_.start<Survey>(none, now, peers_.links, nodes, encode(ask), deadline,
                       [add](std::vector<Survey::Row> rows) { add(std::move(rows), false); });
 }
 
@@ -147,6 +156,18 @@ void Cluster::answer(const Request& request, Time deadline, const Removals::Done
   for (const Slot slot : store_.find_in_any_tier({spaces, request.keys, true}))
     found.push_back(slot != kNoSlot ? '1' : '0');
   done({.json = fmt::format(R"({{"found":"{}"}})", found)});
+}
+
+void Cluster::probe(const LinkRef& link, Time deadline, const Removals::Done& done) {
+  jobs_.check_room();
+  if (probes_ >= kProbesMax) throw Error(KVS_LIMIT, "the sidecar is at its limit of {} probes at a time", kProbesMax);
+  const HoldId id = jobs_.own_id();
+  Hold none{.about = {.owner = id.owner, .id = id.id}};
+  ++probes_;
+  jobs_.start<Probe>(none, Clock::now(), peers_.engine, link, deadline, [this, done](Reply reply) {
+    --probes_;
+    done(std::move(reply));
+  });
 }
 
 // ---- Leaving ----

@@ -28,6 +28,7 @@ class Cluster {
   // This node's part of a survey. The reply has JSON. At the deadline it has KVS_RUNNING, and the request can be
   // repeated.
   void answer(const Request& request, Time deadline, const Removals::Done& done);
+  void probe(const LinkRef& link, Time deadline, const Removals::Done& done);
   // Tells the directory of the node's role, and whether it drains.
   void describe();
   [[nodiscard]] std::vector<Address> others(bool with_draining) const;
@@ -39,6 +40,7 @@ class Cluster {
   DnsDiscovery dns_discovery_;
   uint64_t arena_bytes_;
   HoldId drain_{};
+  size_t probes_ = 0;
 };
 
 }  // namespace kvside

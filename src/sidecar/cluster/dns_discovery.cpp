@@ -10,7 +10,7 @@ constexpr int kTimeoutsBetweenLookups = 5;
 std::set<std::string> hosts_of(const std::string& name) {
   std::set<std::string> hosts;
   try {
-    for (const ucx::SocketAddress& address : ucx::SocketAddress::all(name, 0)) hosts.insert(address.host());
+    for (const SocketAddress& address : SocketAddress::all(name, 0)) hosts.insert(address.host());
   } catch (const Error& error) {
     log(Level::kDebug, "{}", error.what());
   }
@@ -24,7 +24,7 @@ DnsDiscovery::DnsDiscovery(const Config& config, Reactor& reactor, Links& links)
       interval_(kTimeoutsBetweenLookups * config.peer_timeout),
       timer_(reactor.timers, [this](Time /*now*/) { look_up(); }) {
   for (const Address& address : config.peers) {
-    if (!ucx::is_numeric(address.host)) names_.push_back({address});
+    if (!is_numeric(address.host)) names_.push_back({address});
   }
   if (names_.empty()) return;
   resolver_.emplace(reactor, Background::AtEnd::kAbandon);

@@ -2,13 +2,9 @@
 
 #include "protocol/key_file.h"
 #include "sidecar/loop/bind_port.h"
-#include "ucx/tunnel.h"
 
 namespace kvside {
 namespace {
-
-// ZeroMQ's I/O threads encrypt the payload. Each connection uses one thread.
-constexpr unsigned kTunnelThreadsMax = 4;
 
 ClusterKeys read_key_file(const std::string& path) {
   const KeyFile file(path, "--cluster-key");
@@ -18,60 +14,59 @@ ClusterKeys read_key_file(const std::string& path) {
   return keys;
 }
 
-std::unique_ptr<PeerAuth> make_auth(const Config& config, const ClusterKeys& keys, Reactor& reactor) {
-  if (keys.empty()) return nullptr;
-  const unsigned threads = std::clamp(std::thread::hardware_concurrency(), 1U, kTunnelThreadsMax);
-  return std::make_unique<PeerAuth>(keys, reactor, config.transport == ucx::Transport::kCurve ? threads : 1);
-}
+std::string text_of(const SocketAddress& address) { return Address{address.host(), address.port()}.text(); }
 
 }  // namespace
 
 Peers::Place::Place(const Config& config)
-    : address(config.listen->host, config.ucx_port),
-      port(config.listen->port),
-      devices(ucx::Devices::choose(config.transport, config.devices, address, config.size)),
+    : ports{{config.listen->host, config.listen->port},
+            config.stream_port,
+            config.cluster_key.empty() && !config.insecure},
+      devices(payload::Devices::choose(config.transport, config.devices, ports.address, config.size)),
       keys(config.cluster_key.empty() ? ClusterKeys() : read_key_file(config.cluster_key)) {
   if (!config.directory.empty()) directory.emplace(config.directory, config.directory_ca);
-  if (directory && address.is_wildcard()) {
+  if (directory && ports.address.is_wildcard()) {
     throw Error(KVS_INVALID, "--directory tells others this node's --listen, so that cannot be a wildcard address");
   }
-  if (config.encrypts_by_default && !ucx::usable_ports().empty()) {
+  if (config.encrypts_by_default && !payload::usable_ports().empty()) {
     log(Level::kInfo, "this host has RDMA ports, which --transport rdma would use, with the payload in the clear");
   }
   const auto is_loopback = [](const std::string& interface) { return interface == "lo"; };
-  if (!keys.empty() || (address.is_loopback() && std::ranges::all_of(devices.interfaces, is_loopback))) return;
-  if (!config.insecure) {
+  const bool stays_on_host = ports.address.is_loopback() && std::ranges::all_of(devices.interfaces, is_loopback) &&
+                             std::ranges::all_of(devices.addresses, &SocketAddress::is_loopback, &OwnAddress::address);
+  if (ports.is_for_own_user && !stays_on_host) {
     throw Error(KVS_INVALID,
                 "to listen beyond loopback, give --cluster-key FILE (kvctl keygen FILE makes one), or --insecure to "
                 "serve whoever asks");
   }
-  log(Level::kWarning, "with --insecure, whoever reaches this node can read its cache and write to it");
+  if (keys.empty() && config.insecure)
+    log(Level::kWarning, "with --insecure, whoever reaches this node can read its cache and write to it");
 }
 
 void Peers::Place::check_port() const {
-  bind_port({address.host(), port});
-  bind_port(address);
+  bind_port(ports.address);
+  for (const SocketAddress& address : ports.further(devices, ports.address.port())) bind_port(address);
 }
 
 Peers::Peers(const Config& config, const Place& place, zmq::context_t& sockets, Reactor& reactor,
-             const Records& records, std::span<char> arena, Fetches& fetches, Removals& removals)
-    : devices(place.devices.text()),
-      endpoint("tcp://" + Address{place.address.host(), place.port}.text()),
-      auth(make_auth(config, place.keys, reactor)),
+             const Records& records, std::span<char> arena, int arena_file, Fetches& fetches, Removals& removals)
+    : stream_port(config.stream_port),
+      auth(place.keys.empty() ? nullptr : std::make_unique<PeerAuth>(place.keys, reactor)),
       limits(fetches.store.objects, config.peer_limit_bytes),
       orders(config, fetches.store, removals),
-      engine(make_engine(config, place, arena)),
+      engine({arena, arena_file, place.devices, std::max<size_t>(config.streams, place.devices.addresses.size()),
+              config.peer_timeout},
+             auth ? auth->secrets() : std::vector<Secret>()),
+      listeners(place.ports, engine, reactor),
       context{
           fetches, engine, limits, orders, records.incarnation(), config.peer_timeout, role, config.spill_rate != 0},
       links(config, reactor, records.incarnation(), engine, fetches.jobs, orders, place.keys),
-      server(auth ? auth->context() : sockets, reactor, records,
-             is_tunnelled() ? RequestServer::kBehindTunnel : endpoint,
-             auth && !is_tunnelled() ? auth->guard() : Prepare()),
+      server(auth ? auth->context() : sockets, reactor, records, "tcp://" + text_of(listeners.address()),
+             listeners.hand_over(auth ? auth->guard() : Prepare())),
       leases(context, links, role, reactor, server),
       pushes(context, links, leases, role, server),
       key_file_(config.cluster_key) {
-  if (!is_tunnelled()) endpoint = server.endpoint();
-  role.address = endpoint.substr(std::string_view("tcp://").size());
+  role.address = text_of(listeners.address());
   set_role(config.role, Clock::now());
   reactor.watch(engine.fd(), [this] { return take_news(); });
   server.unknown_verb = "a peer cannot ask for";
@@ -85,16 +80,6 @@ Peers::Peers(const Config& config, const Place& place, zmq::context_t& sockets, 
       link->role = parse_role(request.role).value_or("");
     caller.reply({});
   });
-}
-
-ucx::Engine Peers::make_engine(const Config& config, const Place& place, std::span<char> arena) {
-  const ucx::Engine::Secrets secrets = auth ? auth->secrets() : ucx::Engine::Secrets();
-  if (config.transport != ucx::Transport::kCurve)
-    return {arena, place.address, place.devices, config.peer_timeout, secrets};
-  zmq::socket_t listener = listen_at(auth->context(), endpoint, auth->guard());
-  endpoint = listener.get(zmq::sockopt::last_endpoint);
-  return {arena, std::make_unique<ucx::Tunnel>(auth->context(), std::move(listener), RequestServer::kBehindTunnel),
-          config.peer_timeout, secrets};
 }
 
 void Peers::reload_keys(Time now) {
@@ -111,7 +96,7 @@ void Peers::reload_keys(Time now) {
 }
 
 const PeerAuth::Pass* Peers::authenticate(const Caller& caller) const {
-  return auth ? &auth->check(server.caller_user(caller), caller.host()) : nullptr;
+  return auth ? &auth->check(server.caller_user(), caller.host()) : nullptr;
 }
 
 void Peers::greet(const Request& hello, const Caller& caller) {
@@ -121,7 +106,18 @@ void Peers::greet(const Request& hello, const Caller& caller) {
     if (link->retry(now) && link->use == Link::Use::kLocks) link->wake(now);
   }
   if (fault("peer.hello")) return;
-  Reply reply{.version = negotiate(hello), .ucx_port = engine.port(), .software = KVSIDE_VERSION};
+  const payload::Devices& devices = engine.settings().devices;
+  Reply reply{.version = negotiate(hello),
+              .ucx_port = stream_port,
+              .software = KVSIDE_VERSION,
+              .transport = name_of(devices.transport)};
+  if (hello.transport.empty()) {
+    log(Level::kWarning, "refused a peer on {}, which runs release 0.1.0 and so cannot exchange bytes", caller.host());
+    throw Error(KVS_VERSION_MISMATCH, "release {} cannot exchange bytes with 0.1.0; upgrade this node", KVSIDE_VERSION);
+  }
+  std::vector<std::string> hosts;
+  for (const OwnAddress& own : devices.addresses) hosts.push_back(own.address.host());
+  for (const std::string& host : hosts) reply.hosts.push_back(as_bytes(host));
   if (const PeerAuth::Pass* pass = authenticate(caller)) {
     reply.proof = pass->key->proof;
     reply.secret = pass->secret;
@@ -139,11 +135,13 @@ void Peers::set_role(std::string_view name, Time now) {
 }
 
 bool Peers::take_news() {
-  ucx::Engine::News news = engine.take_news();
+  payload::News news = engine.take_news();
+  if (!news.failure.empty()) throw Error(KVS_SYSTEM, "{}", news.failure);
+  for (const std::string& note : news.notes) log(Level::kInfo, "{}", note);
   for (const std::string& warning : news.warnings) log(Level::kWarning, "{}", warning);
-  if (news.strangers != 0) auth->refusals.note("refused a reader that showed no secret", news.strangers);
-  for (ucx::Asked& ask : news.asked) leases.serve(std::move(ask));
-  for (const ucx::Landed& landed : news.landed) {
+  if (news.strangers != 0 && auth) auth->refusals.note("refused a stream that proved no secret", news.strangers);
+  for (payload::Asked& ask : news.asked) leases.serve(std::move(ask));
+  for (const payload::Landed& landed : news.landed) {
     context.fetches.jobs.deliver(landed.transfer, [&](Job& job) { job.landed(landed, Clock::now()); });
   }
   return false;

@@ -3,6 +3,7 @@
 
 #include "sidecar/cluster/valkey.h"
 #include "sidecar/peers/auth.h"
+#include "sidecar/peers/listeners.h"
 #include "sidecar/transfers/push_handler.h"
 
 namespace kvside {
@@ -15,31 +16,29 @@ class Peers {
     // Throws if a port is taken, so that such a start neither wipes nor grows the cache.
     void check_port() const;
 
-    ucx::SocketAddress address;  // With UCX's port.
-    uint16_t port;
-    ucx::Devices devices;
+    Listeners::Plan ports;
+    payload::Devices devices;
     ClusterKeys keys;
     std::optional<ValkeyServer> directory;
   };
 
   Peers(const Config& config, const Place& place, zmq::context_t& sockets, Reactor& reactor, const Records& records,
-        std::span<char> arena, Fetches& fetches, Removals& removals);
+        std::span<char> arena, int arena_file, Fetches& fetches, Removals& removals);
 
   // Reads --cluster-key again. If that fails, it logs why and keeps the keys that it has.
   void reload_keys(Time now);
   void set_role(std::string_view name, Time now);
 
   [[nodiscard]] const std::string& address() const { return role.address; }
-  [[nodiscard]] bool is_tunnelled() const { return engine.port() == 0; }
   [[nodiscard]] std::string fingerprints() const { return auth ? auth->fingerprints() : ""; }
 
-  std::string devices;
-  std::string endpoint;            // Once it is bound, with the port that was picked.
+  uint16_t stream_port;            // 0 for that of --listen.
   std::unique_ptr<PeerAuth> auth;  // Null if there is no key. It outlives the sockets of its context.
   Role role;
   PeerLimits limits;
   FlushOrders orders;
-  ucx::Engine engine;
+  payload::Engine engine;
+  Listeners listeners;
   PeerContext context;
   Links links;
   RequestServer server;
@@ -47,7 +46,6 @@ class Peers {
   PushHandler pushes;
 
  private:
-  ucx::Engine make_engine(const Config& config, const Place& place, std::span<char> arena);
   // Null in a cluster with no key. Throws KVS_DENIED if the caller's key has been withdrawn.
   const PeerAuth::Pass* authenticate(const Caller& caller) const;
   void greet(const Request& hello, const Caller& caller);

@@ -9,7 +9,7 @@
 #include <cstring>
 
 #include "base/bytes.h"
-#include "ucx/address.h"
+#include "net/address.h"
 
 namespace kvside {
 namespace {
@@ -97,7 +97,7 @@ class Valkey::Connection {
     if (context_->err != 0 || redisSetTimeout(context_.get(), limit) != REDIS_OK)
       throw Error(KVS_SYSTEM, "{}", context_->errstr);
     // A shard that is announced by its IP address must have the certificate of the host name in --directory.
-    if (server.tls) start_tls(*server.tls, ucx::is_numeric(address.host) ? server.address.host : address.host);
+    if (server.tls) start_tls(*server.tls, is_numeric(address.host) ? server.address.host : address.host);
     if (!server.password.empty())
       call(server.user.empty() ? Words{"AUTH", server.password} : Words{"AUTH", server.user, server.password});
     if (!server.database.empty()) call({"SELECT", server.database});
@@ -143,7 +143,7 @@ class Valkey::Connection {
   void start_tls(SSL_CTX& settings, const std::string& host) {
     tls_.reset(SSL_new(&settings));
     if (!tls_) throw std::bad_alloc();
-    if (!ucx::is_numeric(host))
+    if (!is_numeric(host))
       SSL_ctrl(tls_.get(), SSL_CTRL_SET_TLSEXT_HOSTNAME, TLSEXT_NAMETYPE_host_name, const_cast<char*>(host.c_str()));
     if (SSL_set1_host(tls_.get(), host.c_str()) == 1 && SSL_set_fd(tls_.get(), context_->fd) == 1 &&
         SSL_connect(tls_.get()) == 1)

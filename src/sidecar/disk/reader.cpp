@@ -111,15 +111,15 @@ void Reader::note_news(uint64_t transfer) {
   news_.raise();
 }
 
-std::vector<ucx::Landed> Reader::take_news() {
-  std::vector<ucx::Landed> all;
+std::vector<payload::Landed> Reader::take_news() {
+  std::vector<payload::Landed> all;
   for (const uint64_t transfer : std::exchange(changed_, {})) {
     auto& [checksums, reported, runs] = transfers_.at(transfer);
-    ucx::Landed& news = all.emplace_back(ucx::Landed{.transfer = transfer});
+    payload::Landed& news = all.emplace_back(payload::Landed{.transfer = transfer});
     for (; reported < checksums.size() && checksums[reported]; ++reported)
       news.checksums.push_back(*checksums[reported]);
     if (!runs.empty()) continue;
-    news.state = reported == checksums.size() ? ucx::Landed::State::kDone : ucx::Landed::State::kRefused;
+    news.state = reported == checksums.size() ? payload::Landed::State::kDone : payload::Landed::State::kRefused;
     transfers_.erase(transfer);
   }
   return all;

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "payload/transfer.h"
 #include "sidecar/disk/drive.h"
-#include "ucx/wire.h"
 
 namespace kvside::disk {
 
@@ -24,7 +24,7 @@ class Reader {
   // running read writes.
   std::vector<size_t> cancel(uint64_t transfer);
   // Call once the drives' readers have finished what they had done.
-  std::vector<ucx::Landed> take_news();
+  std::vector<payload::Landed> take_news();
 
  private:
   // Objects that lie close together in one segment, and so take one read.

@@ -221,7 +221,7 @@ void Tier::take_news() {
     drive.writer.workers().finish(now);
     drive.readers.finish(now);
   }
-  for (const ucx::Landed& landed : reader_.take_news()) {
+  for (const payload::Landed& landed : reader_.take_news()) {
     jobs_.deliver(landed.transfer, [&](Job& job) { job.landed(landed, now); });
   }
 }

@@ -3,12 +3,12 @@
 
 #include <unordered_set>
 
+#include "payload/engine.h"
 #include "sidecar/disk/tier.h"
 #include "sidecar/peers/link.h"
 #include "sidecar/peers/peer_limits.h"
 #include "sidecar/peers/role.h"
 #include "sidecar/removal/flush_orders.h"
-#include "ucx/engine.h"
 
 namespace kvside {
 
@@ -74,7 +74,7 @@ class PeerDirectory {
 // What it takes to pull from peers.
 struct PeerContext {
   Fetches& fetches;
-  ucx::Engine& engine;
+  payload::Engine& engine;
   PeerLimits& peer_limits;
   const FlushOrders& orders;
   uint64_t incarnation;

@@ -67,7 +67,7 @@ std::optional<size_t> Delivery::pending_key() const {
   return settled_ < items_.size() ? std::optional(items_[settled_].entry / wanted_.goal.ranks()) : std::nullopt;
 }
 
-void Delivery::landed(const ucx::Landed& news, Time now) {
+void Delivery::landed(const payload::Landed& news, Time now) {
   const auto transfer = std::ranges::find(by_source_, news.transfer, &Transfer::id);
   if (transfer == by_source_.end()) return;
   fault("pull.landed");
@@ -81,7 +81,7 @@ void Delivery::landed(const ucx::Landed& news, Time now) {
   }
   if (!damaged.empty()) wanted_.shortfall = KVS_CORRUPT;
   source.arrived(arrived, damaged, now);
-  if (news.state == ucx::Landed::State::kRunning) return;
+  if (news.state == payload::Landed::State::kRunning) return;
 
   transfer->is_running = false;
   --transfers_;

@@ -13,7 +13,7 @@ class Delivery {
   Delivery(Wanted& wanted, const Plan& plan, std::span<const std::unique_ptr<Source>> sources, Time now);
 
   // Does nothing for another delivery's transfer.
-  void landed(const ucx::Landed& news, Time now);
+  void landed(const payload::Landed& news, Time now);
   // Commits the leading objects that have landed, and hands each to `hold`. With `stops_at_failure`, it goes no further
   // than the first that has failed. Returns whether it did anything.
   bool commit(const std::function<void(size_t entry, Slot slot)>& hold, bool stops_at_failure);

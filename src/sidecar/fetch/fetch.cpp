@@ -56,7 +56,7 @@ void Fetch::follow(uint64_t search, const Leads& leads, Time now) {
   goal_.fetches.jobs.wake(id());
 }
 
-void Fetch::landed(const ucx::Landed& news, Time now) {
+void Fetch::landed(const payload::Landed& news, Time now) {
   for (std::list<Window>* windows : {&windows_, &spent_}) {
     for (Window& window : *windows) window.landed(news, now);
   }

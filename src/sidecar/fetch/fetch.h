@@ -24,7 +24,7 @@ class Fetch final : public DirectoryUser {
   void link_up(Link& link, Time now) override;
   void link_lost(Link& link, kvs_status why, Time now) override;
   void answered(Link& link, const Reply& reply, Time now) override;
-  void landed(const ucx::Landed& news, Time now) override;
+  void landed(const payload::Landed& news, Time now) override;
   void tick(Time now) override;
   void cancel(Time now) override;
 

@@ -1,8 +1,15 @@
 #include "sidecar/fetch/peer_source.h"
 
+#include "base/checksum.h"
 #include "sidecar/peers/read_request.h"
 
 namespace kvside {
+namespace {
+
+// Every peer that has the objects sends them with its reply, and only one copy is needed.
+constexpr size_t kPeersAskedForDataMax = 8;
+
+}  // namespace
 
 // ---- Asking ----
 
@@ -53,6 +60,8 @@ void PeerSource::send_lock(Time now) {
     request.keys.push_back(wanted_.keys[key]);
     if (goal.sources.ticket != 0) request.indices.push_back(wanted_.first_key + key);
   }
+  if (goal.sources.links.size() <= kPeersAskedForDataMax && peers_.engine.settings().devices.cards.empty())
+    request.data_bytes = kReplyDataBytesMax;
   request.orders = peers_.orders.of(request.namespaces);
   if (link_->send(std::move(request), now)) {
     state_ = State::kAsked;
@@ -90,6 +99,7 @@ void PeerSource::answered(const Reply& reply, Time now) {
   }
   if (!has_lease()) return;
 
+  keep_data(reply);
   ttls_ = reply.ttls.substr(0, wanted_.entries() * sizeof(uint32_t));
   for (size_t rank = 0; rank < ranks; ++rank) flushed_ms_.push_back(FlushOrders::issued_ms(reply.orders, rank));
   offer.resize(wanted_.entries());
@@ -98,6 +108,18 @@ void PeerSource::answered(const Reply& reply, Time now) {
   for (const uint32_t entry : damaged_) offer[entry] = {};
   const auto last = std::find_if(offer.rbegin(), offer.rend(), [](const Extent& extent) { return extent.flags != 0; });
   offered_end_ = std::max<size_t>(offered_end_, (offer.rend() - last + ranks - 1) / ranks);
+}
+
+void PeerSource::keep_data(const Reply& reply) {
+  data_extents_.clear();
+  if (reply.data.empty() || reply.data.size() > kReplyDataBytesMax) return;
+  data_ = reply.data;
+  uint64_t offset = 0;
+  for (size_t index = 0; index < keys_.size() * wanted_.goal.ranks(); ++index) {
+    const uint64_t size = extent_at(reply.extents, index).size;
+    if (size > data_.size() - offset) return data_extents_.clear();
+    data_extents_.push_back({std::exchange(offset, offset + size), size});
+  }
 }
 
 void PeerSource::refresh(Time now) {
@@ -150,13 +172,27 @@ void PeerSource::read(uint64_t transfer, std::span<const Target> targets, Time /
   Store& store = wanted_.goal.fetches.store;
   for (const NamespaceId space : wanted_.goal.query.spaces)
     store.namespaces.usage(namespace_slot(space)).is_all_new = false;
+  if (!data_extents_.empty()) return copy_data(transfer, targets);
   ReadRequest request{.lease = {peers_.incarnation, lease_id_}};
-  std::vector<ucx::Range> into;
+  std::vector<payload::Range> into;
   for (const auto [entry, slot] : targets) {
     request.entries.push_back(peer_entry(entry));
     into.push_back({store.objects[slot].offset, offer[entry].size});
   }
-  peers_.engine.read(transfer, link_->remote(), link_->door(), request.pack(), std::move(into));
+  peers_.engine.read(transfer, link_->remote(), link_->door(), request.pack(), std::move(into),
+                     {.queue = wanted_.goal.job.id()});
+}
+
+void PeerSource::copy_data(uint64_t transfer, std::span<const Target> targets) {
+  Fetches& fetches = wanted_.goal.fetches;
+  payload::Landed news{.transfer = transfer, .state = payload::Landed::State::kDone};
+  for (const auto [entry, slot] : targets) {
+    const Extent& from = data_extents_[peer_entry(entry)];
+    news.checksums.push_back(
+        copy_and_checksum(peers_.engine.settings().arena.data() + fetches.store.objects[slot].offset,
+                          data_.data() + from.offset, from.size));
+  }
+  fetches.jobs.deliver(transfer, [news = std::move(news)](Job& job) { job.landed(news, Clock::now()); });
 }
 
 std::vector<size_t> PeerSource::cancel(uint64_t transfer) {
@@ -167,7 +203,7 @@ std::vector<size_t> PeerSource::cancel(uint64_t transfer) {
 void PeerSource::arrived(std::span<const Target> all, std::span<const uint32_t> damaged, Time now) {
   uint64_t bytes = 0;
   for (const Target& target : all) bytes += offer[target.entry].size;
-  link_->pulled.add(bytes, peers_.engine.uses_rdma(link_->remote()));
+  link_->pulled.add(bytes, peers_.engine.is_one_sided(link_->remote()));
   peers_.fetches.counters.bytes_pulled += bytes;
   if (damaged.empty()) return;
 
@@ -181,12 +217,12 @@ void PeerSource::arrived(std::span<const Target> all, std::span<const uint32_t> 
   if (has_lease()) link_->send(std::move(report), now);
 }
 
-void PeerSource::ended(ucx::Landed::State how, bool has_failed, Time now) {
+void PeerSource::ended(payload::Landed::State how, bool has_failed, Time now) {
   if (has_failed) rule_out();
   const bool is_same_connection = has_lease();
   release(now);
-  if (how == ucx::Landed::State::kDone) link_->transfer_succeeded();
-  if (how == ucx::Landed::State::kBroken && is_same_connection) link_->transfer_broke(now);
+  if (how == payload::Landed::State::kDone) link_->transfer_succeeded();
+  if (how == payload::Landed::State::kBroken && is_same_connection) link_->transfer_broke(now);
 }
 
 }  // namespace kvside

@@ -20,7 +20,7 @@ class PeerSource final : public Source {
   std::vector<size_t> cancel(uint64_t transfer) override;
   void release(Time now) override;
   void arrived(std::span<const Target> all, std::span<const uint32_t> damaged, Time now) override;
-  void ended(ucx::Landed::State how, bool has_failed, Time now) override;
+  void ended(payload::Landed::State how, bool has_failed, Time now) override;
   [[nodiscard]] uint32_t ttl_of(uint32_t entry) const override { return ttl_at(ttls_, peer_entry(entry)); }
 
   [[nodiscard]] const LinkRef& link() const { return link_; }
@@ -42,6 +42,8 @@ class PeerSource final : public Source {
   [[nodiscard]] uint32_t peer_entry(uint32_t entry) const;
   void send_lock(Time now);
   void rule_out();
+  void keep_data(const Reply& reply);
+  void copy_data(uint64_t transfer, std::span<const Target> targets);
 
   Wanted& wanted_;
   PeerContext& peers_;
@@ -52,6 +54,9 @@ class PeerSource final : public Source {
   uint64_t lease_id_ = 0;
   Time next_renewal_;
   std::string ttls_;
+  std::vector<Extent>
+      data_extents_;  // By the peer's entry, where each lies in `data_`. Empty if the reply had no bytes.
+  std::string data_;
   std::vector<uint64_t> flushed_ms_;  // By rank, the last cluster flush that the peer had obeyed.
   bool was_at_limit_ = false;
   std::set<uint32_t> damaged_;  // Entries that no later round takes from this peer.

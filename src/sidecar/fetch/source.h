@@ -74,7 +74,7 @@ class Source {
 
   // These two report how a read went.
   virtual void arrived(std::span<const Target> /*all*/, std::span<const uint32_t> /*damaged*/, Time /*now*/) {}
-  virtual void ended(ucx::Landed::State /*how*/, bool /*has_failed*/, Time /*now*/) {}
+  virtual void ended(payload::Landed::State /*how*/, bool /*has_failed*/, Time /*now*/) {}
   // False if the object that was read has been removed or replaced since.
   [[nodiscard]] virtual bool is_current(uint32_t /*entry*/) const { return true; }
   [[nodiscard]] virtual uint32_t ttl_of(uint32_t /*entry*/) const { return 0; }

@@ -180,7 +180,7 @@ void Window::hold(size_t entry, Slot slot) {
 
 // ---- Reading ----
 
-void Window::landed(const ucx::Landed& news, Time now) {
+void Window::landed(const payload::Landed& news, Time now) {
   if (delivery_) delivery_->landed(news, now);
 }
 

@@ -36,7 +36,7 @@ class Window {
   // These only take note. The next step() acts on them.
   PeerSource* source_at(const Link& link);
   void follow(uint64_t search, Leads leads, Time now);
-  void landed(const ucx::Landed& news, Time now);
+  void landed(const payload::Landed& news, Time now);
 
   [[nodiscard]] Phase phase() const { return phase_; }
   [[nodiscard]] bool is_transferring() const { return delivery_ && delivery_->is_transferring(); }

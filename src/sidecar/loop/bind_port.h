@@ -2,13 +2,13 @@
 
 #include <thread>
 
+#include "net/address.h"
 #include "sidecar/loop/config.h"
-#include "ucx/address.h"
 
 namespace kvside {
 
 // A TCP socket that is bound there and does not listen yet.
-inline Fd bind_port(const ucx::SocketAddress& address) {
+inline Fd bind_port(const SocketAddress& address) {
   // A dying predecessor may close its port a moment after its lock.
   constexpr Millis kWait{500}, kInterval{10};
   Fd bound(socket(address.get()->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));

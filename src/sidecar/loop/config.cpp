@@ -7,18 +7,19 @@
 #include <charconv>
 #include <fstream>
 #include <sstream>
+#include <thread>
 
 #include "base/bytes.h"
 #include "base/manual.h"
 #include "base/memory.h"
 #include "base/nearest.h"
-#include "ucx/context.h"
 
 namespace kvside {
 namespace {
 
 constexpr uint64_t kDefaultObjectBytes = 4096, kDefaultObjectsMax = 1U << 22U;
 constexpr size_t kAddressBytesMax = 300;
+constexpr uint32_t kDefaultStreamsLeast = 2, kDefaultStreamsMost = 8, kStreamsMax = 128;
 constexpr uint64_t kDiskBytesLeast = 1U << 20U, kDiskBytesMax = uint64_t{1} << 50U;
 constexpr uint64_t kArenaBytesMax = uint64_t{32} << 40U;
 // In an arena this small, one prompt may well be more than half.
@@ -39,8 +40,6 @@ struct Texts {
   std::vector<std::string> peers;
   double lock_wait = 5, peer_timeout = 1;
 };
-
-const std::vector<std::string> kTransports{"auto", "tcp", "rdma", "curve"};  // NOLINT(cert-err58-cpp)
 
 // An empty value is usually a shell variable that was never set, and must not select the default directory. A "~" that
 // no shell has expanded would make a directory of that name.
@@ -93,14 +92,23 @@ void add_options(CLI::App& app, Config& config, Texts& texts) {
   option("--operator", config.operators, "ID", "Obey a cluster-wide flush by the key with this id; may repeat")
       ->delimiter(',');
   option("--cluster-key", config.cluster_key, "FILE", "Only nodes with this key are peers; SIGHUP reads it again");
-  app.add_flag("--insecure", config.insecure, "Listen beyond loopback with no key, and serve whoever asks");
+  app.add_flag("--insecure", config.insecure,
+               "With no key, serve whoever asks: other hosts, and other users of this one");
   option("--transport", texts.transport, "KIND",
-         "curve (encrypted), tcp, rdma (no payload on TCP) or auto (default: curve with a key, else rdma or tcp)")
-      ->transform(CLI::IsMember(kTransports, CLI::ignore_case));
-  option("--devices", config.devices, "NAME,...", "Interfaces and RDMA ports for UCX (default: those of --listen)")
+         "curve (encrypted), tcp, rdma, ucx or auto (default: curve with a key, else rdma or tcp)")
+      ->transform(
+          CLI::IsMember(std::vector<std::string>(payload::kTransportNames.begin(), payload::kTransportNames.end()),
+                        CLI::ignore_case));
+  option("--devices", config.devices, "NAME,...",
+         "Interfaces and RDMA ports for the payload (default: those of --listen)")
       ->delimiter(',');
-  option("--ucx-port", config.ucx_port, "PORT", "Keep UCX to this port and the next 15 (default: any free ones)")
-      ->transform(whole_number_to(UINT16_MAX + 1 - ucx::kFixedPorts));
+  config.streams = std::clamp(std::thread::hardware_concurrency() / 2, kDefaultStreamsLeast, kDefaultStreamsMost);
+  option("--streams", config.streams, "N",
+         "Connections to each peer, and threads for them (default: half the CPUs, 2 to 8)")
+      ->transform(whole_number_to(kStreamsMax));
+  option("--ucx-port", config.stream_port, "PORT",
+         "Serve the payload's streams on this port (default: that of --listen)")
+      ->transform(whole_number_to(UINT16_MAX));
   option("--peer-limit", texts.peer_limit, "SIZE",
          "What one peer may lock or push at once (default: half the arena, at least 256MiB)");
   option("--spill-rate", texts.spill_rate, "SIZE",
@@ -276,19 +284,14 @@ void set_disk_sizes(Config& config, const Texts& texts) {
 }
 
 void check_transport(const Config& config, const std::string& name) {
-  const bool is_curve = config.transport == ucx::Transport::kCurve;
-  if (!config.listen && (is_curve || config.transport == ucx::Transport::kRdma)) {
+  const bool is_curve = config.transport == payload::Transport::kCurve;
+  if (!config.listen && config.transport != payload::Transport::kAuto && config.transport != payload::Transport::kTcp) {
     throw Error(KVS_INVALID, "--transport {} needs --listen HOST:PORT", name);
   }
   if (is_curve && config.cluster_key.empty()) {
     throw Error(KVS_INVALID, "--transport curve needs --cluster-key FILE; make one with kvctl keygen FILE");
   }
-  if (is_curve && (config.ucx_port != 0 || !config.devices.empty())) {
-    throw Error(KVS_INVALID,
-                "--transport curve, the default with a key, uses no UCX, so it takes neither --ucx-port nor --devices; "
-                "drop those, or on a trusted network choose --transport tcp or rdma");
-  }
-  if (config.ucx_port != 0 && (!config.listen || config.listen->port == config.ucx_port)) {
+  if (config.stream_port != 0 && (!config.listen || config.listen->port == config.stream_port)) {
     throw Error(KVS_INVALID, "--ucx-port needs --listen HOST:PORT, with another port");
   }
 }
@@ -300,10 +303,11 @@ void finish(Config& config, const Texts& texts) {
   config.eviction = texts.eviction == "lru" ? EvictionPolicy::kLru : EvictionPolicy::kLearned;
   config.log_level = parse_level(texts.log_level);
   config.logs_json = texts.log_format == "json";
-  config.transport = static_cast<ucx::Transport>(std::ranges::find(kTransports, texts.transport) - kTransports.begin());
+  config.transport = static_cast<payload::Transport>(std::ranges::find(payload::kTransportNames, texts.transport) -
+                                                     payload::kTransportNames.begin());
   config.encrypts_by_default =
-      config.transport == ucx::Transport::kAuto && !config.cluster_key.empty() && !texts.listen.empty();
-  if (config.encrypts_by_default) config.transport = ucx::Transport::kCurve;
+      config.transport == payload::Transport::kAuto && !config.cluster_key.empty() && !texts.listen.empty();
+  if (config.encrypts_by_default) config.transport = payload::Transport::kCurve;
   config.supervise &= !config.free;
   if (config.free) return;
 

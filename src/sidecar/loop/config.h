@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "base/posix.h"
+#include "payload/devices.h"
 #include "sidecar/loop/log.h"
 #include "sidecar/store/eviction.h"
-#include "ucx/devices.h"
 
 namespace kvside {
 
@@ -57,10 +57,11 @@ struct Config {  // NOLINT(clang-analyzer-optin.performance.Padding): there is o
   std::vector<Address> peers;
   std::string directory, directory_ca;
   std::vector<std::string> operators;
-  ucx::Transport transport = ucx::Transport::kAuto;
+  payload::Transport transport = payload::Transport::kAuto;
   bool encrypts_by_default = false;  // The transport is curve since there is a key, and not since it was named.
   std::vector<std::string> devices;
-  uint16_t ucx_port = 0;
+  uint16_t stream_port = 0;
+  uint32_t streams = 1;
   std::string cluster_key;
   bool insecure = false;
   uint64_t peer_limit_bytes = UINT64_MAX;

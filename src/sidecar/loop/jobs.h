@@ -7,9 +7,9 @@
 #include <memory>
 #include <optional>
 
+#include "payload/transfer.h"
 #include "sidecar/loop/request_server.h"
 #include "sidecar/store/holds.h"
-#include "ucx/wire.h"
 
 namespace kvside {
 
@@ -28,7 +28,7 @@ class Job {
   virtual void link_up(Link& /*link*/, Time /*now*/) {}
   virtual void link_lost(Link& /*link*/, kvs_status /*why*/, Time /*now*/) {}
   virtual void answered(Link& /*link*/, const Reply& /*reply*/, Time /*now*/) {}
-  virtual void landed(const ucx::Landed& /*news*/, Time /*now*/) {}
+  virtual void landed(const payload::Landed& /*news*/, Time /*now*/) {}
   virtual void verified(bool /*is_good*/, Time /*now*/) {}
   virtual void ready(uint64_t /*layers*/) { throw Error(KVS_INVALID, "the task is not a streamed push"); }
   // Runs every few milliseconds, and after Jobs::wake().

@@ -11,8 +11,6 @@ namespace {
 constexpr unsigned kRequestsPerTurn = 32;
 // A REQ socket's envelope has three frames at most: its identity, the request's number, and an empty one.
 constexpr size_t kEnvelopeFramesMax = 4, kEnvelopeFrameBytesMax = 255;
-// The tunnel's identity, and the caller's host and user.
-constexpr size_t kTunnelFrames = 3;
 // Messages that ZeroMQ queues for each connection. One client can have a reply on the way for every task.
 constexpr int kRequestsQueued = kConnectionBytesMax / kFrameBytesMax, kRepliesQueued = 4096;
 // A message up to this size passes whatever its connection holds, so an unlock is never refused. The counts of waiting
@@ -34,8 +32,6 @@ size_t bytes_of_lists(const Request& request) {
   return bytes;
 }
 
-}  // namespace
-
 zmq::socket_t listen_at(zmq::context_t& context, const std::string& endpoint, const Prepare& prepare) {
   zmq::socket_t socket(context, zmq::socket_type::router);
   socket.set(zmq::sockopt::linger, 0);
@@ -53,6 +49,8 @@ zmq::socket_t listen_at(zmq::context_t& context, const std::string& endpoint, co
   }
   return socket;
 }
+
+}  // namespace
 
 // ---- Replying ----
 
@@ -188,14 +186,11 @@ RequestServer::RequestServer(zmq::context_t& context, Reactor& reactor, const Re
     : socket_(listen_at(context, endpoint, prepare)),
       reactor_(reactor),
       records_(records),
-      fd_(socket_.get(zmq::sockopt::fd)),
-      is_behind_tunnel_(endpoint == kBehindTunnel) {
+      fd_(socket_.get(zmq::sockopt::fd)) {
   reactor_.watch(fd_, [this] { return receive(); });
 }
 
-std::string_view RequestServer::caller_user(const Caller& caller) const {
-  return is_behind_tunnel_ ? caller.received_->envelope[2] : user_of(*serving_);
-}
+std::string_view RequestServer::caller_user() const { return user_of(*serving_); }
 
 bool RequestServer::receive() {
   const Time until = Clock::now() + kTurnShare;
@@ -206,8 +201,7 @@ bool RequestServer::receive() {
     envelope.reserve(kEnvelopeFramesMax);
     bool fits = true;
     while (frame.more()) {
-      fits = fits && envelope.size() < kEnvelopeFramesMax + (is_behind_tunnel_ ? kTunnelFrames : 0) &&
-             frame.size() <= kEnvelopeFrameBytesMax;
+      fits = fits && envelope.size() < kEnvelopeFramesMax && frame.size() <= kEnvelopeFrameBytesMax;
       if (fits) envelope.push_back(frame.to_string());
       if (!receive_frame(socket_, frame)) return false;
     }
@@ -232,7 +226,7 @@ void RequestServer::handle(std::vector<std::string> envelope, zmq::message_t& fr
   Request& request = received.request;
   try {
     if (!fits_envelope) throw Error(KVS_INVALID, "a request is one frame");
-    received.host = is_behind_tunnel_ ? received.envelope[1] : host_of(frame);
+    received.host = host_of(frame);
     frame.size() > kSharedFrameBytesMax ? received.frame.copy(frame)
                                         : received.frame.rebuild(frame.data(), frame.size());
     decode(received.frame.to_string_view(), request);
@@ -256,7 +250,7 @@ void RequestServer::admit(Caller::Received& received) {
                   [](const auto& entry) { return entry.second->request_bytes + entry.second->reply_bytes == 0; });
     accounts_after_sweep_ = accounts_.size();
   }
-  std::shared_ptr<Account>& account = accounts_[received.envelope.at(is_behind_tunnel_ ? kTunnelFrames : 0)];
+  std::shared_ptr<Account>& account = accounts_[received.envelope.at(0)];
   if (!account) account = std::make_shared<Account>();
   const size_t bytes = received.frame.size() + bytes_of_lists(received.request);
   if (bytes > kSmallMessageBytes && account->request_bytes + bytes > kConnectionBytesMax) {

@@ -42,15 +42,9 @@ class Caller {
   std::shared_ptr<Received> received_;
 };
 
-// A ROUTER that is bound to the endpoint, with the bounds that every listener has.
-zmq::socket_t listen_at(zmq::context_t& context, const std::string& endpoint, const Prepare& prepare);
-
 // A ROUTER socket and its table of verbs. An Error that a handler throws becomes the reply.
 class RequestServer {
  public:
-  // Requests come here from the tunnel, which adds the host and the user of their connections to their envelopes.
-  static constexpr const char* kBehindTunnel = "inproc://tunnelled-requests";
-
   using Handler = std::function<void(const Request& request, const Caller& caller)>;
 
   RequestServer(zmq::context_t& context, Reactor& reactor, const Records& records, const std::string& endpoint,
@@ -62,10 +56,8 @@ class RequestServer {
   // `verb` is a literal. The handler gets that literal as the request's verb, so it may keep the view.
   void serve(std::string_view verb, Handler handler) { verbs_.emplace(verb, std::move(handler)); }
 
-  // With the port that was picked.
-  [[nodiscard]] std::string endpoint() const { return socket_.get(zmq::sockopt::last_endpoint); }
   // What the authentication called the connection of the request that is being handled.
-  [[nodiscard]] std::string_view caller_user(const Caller& caller) const;
+  [[nodiscard]] std::string_view caller_user() const;
   [[nodiscard]] uint64_t requests() const { return requests_; }
   [[nodiscard]] uint64_t refusals() const { return refusals_; }
   // The loop's time on each request, by verb.
@@ -100,7 +92,6 @@ class RequestServer {
   Reactor& reactor_;
   const Records& records_;
   int fd_;
-  bool is_behind_tunnel_;
   std::unordered_map<std::string_view, Handler> verbs_;
   std::unordered_map<std::string, std::shared_ptr<Account>> accounts_;  // By ZeroMQ's id of the connection.
   size_t accounts_after_sweep_ = 0;

@@ -63,7 +63,7 @@ MHD_Result answer_http(void* http, MHD_Connection* connection, const char* path,
 
 Http::Http(const Address& address, std::string endpoint)
     : endpoint_(std::move(endpoint)), daemon_(nullptr, MHD_stop_daemon) {
-  const Fd listener = bind_port(ucx::SocketAddress(address.host, address.port));
+  const Fd listener = bind_port(SocketAddress(address.host, address.port));
   sockaddr_storage bound{};
   auto* const generic = reinterpret_cast<sockaddr*>(&bound);
   if (socklen_t size = sizeof bound;
@@ -77,7 +77,7 @@ Http::Http(const Address& address, std::string endpoint)
                                  kHttpConnectionsPerHostMax, MHD_OPTION_CONNECTION_TIMEOUT, kHttpIdleSeconds,
                                  MHD_OPTION_END));
   if (!daemon_) throw_errno("cannot serve HTTP on {}", address.text());
-  const ucx::SocketAddress place(generic);
+  const SocketAddress place(generic);
   log(Level::kInfo, "serving /metrics, /healthz and /readyz on http://{}", Address{place.host(), place.port()}.text());
 }
 

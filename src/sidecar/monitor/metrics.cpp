@@ -115,8 +115,8 @@ void add_peers(Families& families, const Report& rows, const std::string& own) {
       const uint64_t bytes = over_rdma[series.field] = row.at(std::string(series.field) + "_rdma");
       row[series.field] = row.at(series.field).get<uint64_t>() - bytes;
     }
-    if (own == "rdma") families.add_row(kPeerSeries, over_rdma, {peer, {"transport", own}});
-    families.add_row(kPeerSeries, row, {peer, {"transport", own == "rdma" ? "tcp" : own}});
+    if (own == "rdma" || own == "ucx") families.add_row(kPeerSeries, over_rdma, {peer, {"transport", own}});
+    if (own != "ucx") families.add_row(kPeerSeries, row, {peer, {"transport", own == "rdma" ? "tcp" : own}});
   }
 }
 

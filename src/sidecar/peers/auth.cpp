@@ -14,8 +14,7 @@ enum ZapFrame { kZapRoute, kZapEmpty, kZapVersion, kZapId, kZapDomain, kZapHost,
 
 }  // namespace
 
-PeerAuth::PeerAuth(const ClusterKeys& keys, Reactor& reactor, int io_threads)
-    : reactor_(reactor), context_(io_threads, kLinkSocketsMax) {
+PeerAuth::PeerAuth(const ClusterKeys& keys, Reactor& reactor) : reactor_(reactor), context_(1) {
   set_keys(keys);
   for (zmq::socket_t* socket : {&zap_, &monitor_}) {
     socket->set(zmq::sockopt::linger, 0);
@@ -58,9 +57,9 @@ void PeerAuth::set_keys(const ClusterKeys& keys) {
   }
 }
 
-std::vector<std::string> PeerAuth::secrets() const {
-  std::vector<std::string> all;
-  for (const Pass& pass : passes_) all.push_back(pass.secret);
+std::vector<Secret> PeerAuth::secrets() const {
+  std::vector<Secret> all;
+  for (const Pass& pass : passes_) all.push_back({pass.key->fingerprint(), pass.secret});
   return all;
 }
 

@@ -1,6 +1,7 @@
 // Decides which callers are peers, for a sidecar with a cluster key, and counts those that are not.
 #pragma once
 
+#include "net/tls.h"
 #include "protocol/cluster_key.h"
 #include "protocol/dialer.h"
 #include "sidecar/loop/log.h"
@@ -13,15 +14,15 @@ class PeerAuth {
   // What a hello gives a caller that has shown a key.
   struct Pass {
     std::shared_ptr<const ClusterKey> key;
-    std::string secret;  // Opens the transfer engine. It is new at each start, since UCX sends it in the clear.
+    std::string secret;  // Opens the streams. It is new at each start.
   };
 
-  PeerAuth(const ClusterKeys& keys, Reactor& reactor, int io_threads);
+  PeerAuth(const ClusterKeys& keys, Reactor& reactor);
   PeerAuth(const PeerAuth&) = delete;
   PeerAuth& operator=(const PeerAuth&) = delete;
   ~PeerAuth();
 
-  // This context's threads do the encrypting. No local client's request goes through them.
+  // This context's thread does the encrypting. No local client's request goes through it.
   zmq::context_t& context() { return context_; }
   // Prepares the one listening socket of that context.
   Prepare guard();
@@ -29,7 +30,7 @@ class PeerAuth {
   // Takes user_of() a request. Throws KVS_DENIED if its connection's key has been withdrawn since the handshake.
   const Pass& check(std::string_view user, std::string_view host);
   void set_keys(const ClusterKeys& keys);
-  [[nodiscard]] std::vector<std::string> secrets() const;
+  [[nodiscard]] std::vector<Secret> secrets() const;
   [[nodiscard]] std::string fingerprints() const;
 
   Tally refusals;

@@ -1,6 +1,7 @@
 #include "sidecar/peers/link.h"
 
 #include "base/fault.h"
+#include "net/socket_user.h"
 #include "sidecar/loop/log.h"
 
 namespace kvside {
@@ -56,10 +57,9 @@ void Link::transfer_broke(Time now) {
     rest_until_ = now + shared_.timeout * (1U << std::min(broken_transfers_, kRestDoublingsMax));
   ++broken_transfers_;
   dialer_->update();
+  const std::string cause = shared_.engine.trouble(remote());
   lose(dialer_->has_failed() ? State::kDown : State::kSilent,
-       fmt::format("a transfer over {}, from port {} of {}, failed or stalled", shared_.is_tunnelled ? "CURVE" : "UCX",
-                   door_.address.port(), door_.address.host()),
-       now);
+       fmt::format("a transfer over {} broke{}{}", shared_.engine.transport(), cause.empty() ? "" : ": ", cause), now);
 }
 
 void Link::tick(Time now) {
@@ -78,7 +78,7 @@ void Link::dial(State state, Time now) {
     resolver_.emplace(shared_.reactor, Background::AtEnd::kAbandon).post([this, name = address_.host] {
       std::string host, trouble;
       try {
-        host = ucx::SocketAddress(name, 0).host();
+        host = SocketAddress(name, 0).host();
       } catch (const Error& error) {
         trouble = error.what();
       }
@@ -110,7 +110,8 @@ void Link::connect(const std::string& host) {
   (void)dialer_->send(encode(Request{.verb = "hello",
                                      .session = shared_.incarnation,
                                      .version = kProtocolVersion,
-                                     .oldest_version = kOldestProtocolVersion}));
+                                     .oldest_version = kOldestProtocolVersion,
+                                     .transport = name_of(shared_.engine.settings().devices.transport)}));
 }
 
 // Locks try a peer again only where that costs them nothing.
@@ -178,6 +179,18 @@ bool Link::receive() {
   return dialer_ != nullptr;
 }
 
+void Link::check_transport(const Reply& hello) const {
+  const payload::Transport own = shared_.engine.settings().devices.transport;
+  if (hello.transport.empty()) {
+    throw Error(KVS_VERSION_MISMATCH, "it runs release 0.1.0, which cannot exchange bytes with {}; upgrade it",
+                KVSIDE_VERSION);
+  }
+  if (!can_exchange(own, hello.transport)) {
+    throw Error(KVS_PEER_FAILED, "it has --transport {} and this sidecar {}, which cannot exchange bytes",
+                printable(hello.transport.substr(0, kVerbBytesShown)), name_of(own));
+  }
+}
+
 void Link::greeted(const Reply& hello, const char* host, Time now) {
   if (hello.status != KVS_OK) throw Error(KVS_PEER_FAILED, "it refused: {}", printable(hello.error));
   if (hello.version < kOldestProtocolVersion || hello.version > kProtocolVersion) {
@@ -187,18 +200,24 @@ void Link::greeted(const Reply& hello, const char* host, Time now) {
   if (shared_.key && !shared_.key->is_proved_by(hello.proof)) {
     throw Error(KVS_DENIED, "it did not show that it has the cluster key");
   }
-  if (shared_.key && shared_.is_tunnelled != (hello.ucx_port == 0)) {
-    throw Error(KVS_PEER_FAILED, "only {} has --transport curve, and both must or neither",
-                shared_.is_tunnelled ? "this sidecar" : "that peer");
-  }
-  const uint64_t port = shared_.is_tunnelled ? address_.port : hello.ucx_port;
-  if (fault("link.hello") || host == nullptr || port - 1 >= UINT16_MAX) {
+  check_transport(hello);
+  if (fault("link.hello") || host == nullptr || hello.ucx_port > UINT16_MAX ||
+      hello.hosts.size() > payload::kCardsMax) {
     throw Error(KVS_PEER_FAILED, "its hello gives no place to read from");
   }
-  door_.address = ucx::SocketAddress(host, port);
-  door_.secret = hello.secret;
+  const uint16_t port = hello.ucx_port != 0 ? hello.ucx_port : address_.port;
+  payload::Door door{{host, port}};
+  if (shared_.is_for_own_user && door.address.is_loopback() &&
+      !is_own_socket(door.address.with_port(address_.port)).value_or(false)) {
+    throw Error(KVS_DENIED, "it is another user's; with no --cluster-key, only --insecure takes such a peer");
+  }
+  for (const kvs_bytes& further : hello.hosts) {
+    if (const auto address = SocketAddress::numeric(std::string(as_view(further)), port))
+      door.addresses.push_back(*address);
+  }
+  if (shared_.key) door.secret = {key()->fingerprint(), std::string(hello.secret)};
+  door_ = std::move(door);
   software = printable(hello.software.substr(0, kVerbBytesShown));
-  door_.key = shared_.key;
   if (std::exchange(incarnation_, hello.incarnation) != hello.incarnation) {
     broken_transfers_ = 0;
     rest_until_ = now;

@@ -4,12 +4,12 @@
 #include <boost/intrusive_ptr.hpp>
 #include <memory>
 
+#include "payload/engine.h"
 #include "protocol/cluster_key.h"
 #include "protocol/dialer.h"
 #include "protocol/messages.h"
 #include "sidecar/loop/config.h"
 #include "sidecar/loop/workers.h"
-#include "ucx/messenger.h"
 
 namespace kvside {
 
@@ -58,7 +58,8 @@ class Link {
     Listener& listener;
     uint64_t incarnation;
     Millis timeout;
-    bool is_tunnelled;                      // With --transport curve.
+    payload::Engine& engine;
+    bool is_for_own_user;                   // On loopback, it calls no other user's sidecar.
     std::shared_ptr<const ClusterKey> key;  // Null with no cluster key. A link keeps the key that it was made with.
   };
 
@@ -93,9 +94,9 @@ class Link {
   [[nodiscard]] const Address& address() const { return address_; }
   [[nodiscard]] uint64_t incarnation() const { return incarnation_; }
   [[nodiscard]] const ClusterKey* key() const { return shared_.key.get(); }
-  // remote() and door() are for the engine. Links share a channel if they lead to one process with one key.
+  // remote() and door() are for the engine. Links share their streams if they lead to one process with one key.
   [[nodiscard]] uint64_t remote() const { return incarnation_ ^ (shared_.key ? shared_.key->id() : 0); }
-  [[nodiscard]] const ucx::Door& door() const { return door_; }
+  [[nodiscard]] const payload::Door& door() const { return door_; }
   // Why it cannot be used.
   [[nodiscard]] std::string trouble() const;
 
@@ -116,6 +117,7 @@ class Link {
   void hang_up();
   void lose(State state, std::string_view cause, Time now);
   bool receive();
+  void check_transport(const Reply& hello) const;
   void greeted(const Reply& hello, const char* host, Time now);
 
   Shared shared_;
@@ -124,7 +126,7 @@ class Link {
   std::unique_ptr<Dialer> dialer_;
   State state_ = State::kDown;
   uint64_t incarnation_ = 0;
-  ucx::Door door_{{"*", 0}};
+  payload::Door door_{{"*", 0}};
   size_t awaited_ = 0;  // A peer answers at once and in order, so a count is enough.
   Time dialed_, deadline_, retry_at_, rest_until_;
   unsigned broken_transfers_ = 0, users_ = 0;

@@ -9,10 +9,9 @@ constexpr int kTimeoutsUntilIdle = 60;
 
 }  // namespace
 
-Links::Links(const Config& config, Reactor& reactor, uint64_t incarnation, ucx::Engine& engine, Jobs& jobs,
+Links::Links(const Config& config, Reactor& reactor, uint64_t incarnation, payload::Engine& engine, Jobs& jobs,
              FlushOrders& orders, const ClusterKeys& keys)
-    : engine_(engine),
-      jobs_(jobs),
+    : jobs_(jobs),
       orders_(orders),
       context_(1, kLinkSocketsMax),
       shared_{context_,
@@ -20,7 +19,8 @@ Links::Links(const Config& config, Reactor& reactor, uint64_t incarnation, ucx::
               *this,
               incarnation,
               config.peer_timeout,
-              config.transport == ucx::Transport::kCurve,
+              engine,
+              keys.empty() && !config.insecure,
               keys.empty() ? nullptr : keys.front()} {
   for (const Address& address : config.peers) open(address, Clock::now())->use = Link::Use::kLocks;
 }
@@ -90,12 +90,12 @@ void Links::set_keys(const ClusterKeys& keys, Time now) {
   }
 }
 
-// Two addresses of one peer share its channel.
+// Two addresses of one peer share its streams.
 void Links::disconnect(const Link& link) {
   const auto shares = [&](const auto& other) {
     return other.get() != &link && other->state() == Link::State::kUp && other->remote() == link.remote();
   };
-  if (std::ranges::none_of(links_, shares)) engine_.disconnect(link.remote());
+  if (std::ranges::none_of(links_, shares)) shared_.engine.disconnect(link.remote());
 }
 
 Links::All::iterator Links::erase(All::iterator link) {
@@ -128,7 +128,7 @@ void Links::check(Time now) {
 }
 
 void Links::link_up(Link& link) {
-  engine_.connect(link.remote(), link.door());
+  shared_.engine.connect(link.remote(), link.door());
   jobs_.deliver_to_all([same = LinkRef(&link), now = Clock::now()](Job& job) { job.link_up(*same, now); });
   on_change(link);
 }

@@ -1,10 +1,10 @@
 // The table of links, and the tasks that change it.
 #pragma once
 
+#include "payload/engine.h"
 #include "sidecar/loop/task.h"
 #include "sidecar/peers/link.h"
 #include "sidecar/removal/flush_orders.h"
-#include "ucx/engine.h"
 
 namespace kvside {
 
@@ -12,7 +12,7 @@ class Links final : Link::Listener {
  public:
   using All = std::vector<std::unique_ptr<Link>>;
 
-  Links(const Config& config, Reactor& reactor, uint64_t incarnation, ucx::Engine& engine, Jobs& jobs,
+  Links(const Config& config, Reactor& reactor, uint64_t incarnation, payload::Engine& engine, Jobs& jobs,
         FlushOrders& orders, const ClusterKeys& keys = {});
 
   [[nodiscard]] const All& all() const { return links_; }
@@ -45,7 +45,6 @@ class Links final : Link::Listener {
   void disconnect(const Link& link);
   All::iterator erase(All::iterator link);
 
-  ucx::Engine& engine_;
   Jobs& jobs_;
   FlushOrders& orders_;
   // Links have an I/O thread that no client's request goes through.

@@ -10,6 +10,9 @@
 
 namespace kvside {
 
+// Objects up to this size in all come with the reply to a lock, which saves a round trip. The request loops copy them.
+constexpr uint64_t kReplyDataBytesMax = uint64_t{128} << 10U;
+
 // What the two sides of a transfer agree on. With no cache on either, there is one layer of one tensor.
 struct Cut {
   uint32_t layers = 1, tensors = 1;

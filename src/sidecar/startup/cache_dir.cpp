@@ -259,6 +259,7 @@ void CacheDir::grow_arena(const Fd& file, uint64_t filled) {
   resize_file(file, length);
   try {
     arena_ = Mapping(file, Access::kWrite);
+    arena_file_ = Fd(is_huge ? -1 : fcntl(file.get(), F_DUPFD_CLOEXEC, 0));
     place_pages();
     fill(in_pages(filled));
   } catch (const Error& error) {

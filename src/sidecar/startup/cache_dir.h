@@ -33,6 +33,8 @@ class CacheDir {
   [[nodiscard]] const Paths& paths() const { return paths_; }
   [[nodiscard]] const Fd& lock_file() const { return lock_; }
   [[nodiscard]] std::span<char> arena() const { return {arena_.data(), records_->arena_bytes()}; }
+  // For sendfile(). There is none on hugetlbfs, which lacks that call.
+  [[nodiscard]] const Fd& arena_file() const { return arena_file_; }
   Records& records() { return *records_; }
   Index& index() { return *index_; }
 
@@ -50,7 +52,7 @@ class CacheDir {
   std::function<void()> check_stop_;
   Paths paths_;
   bool made_dir_ = false, made_lock_ = false;
-  Fd lock_;
+  Fd lock_, arena_file_;
   Mapping arena_;
   std::unique_ptr<Records> records_;
   std::unique_ptr<Index> index_;

@@ -11,7 +11,7 @@ class Copier {
   Copier(Reactor& reactor, std::span<char> arena, Jobs& jobs) : arena_(arena), jobs_(jobs), background_(reactor) {}
 
   // The two lists have as many bytes, and none in common. The job that has this transfer hears when it has landed.
-  void copy(uint64_t transfer, std::vector<ucx::Range> from, std::vector<ucx::Range> into);
+  void copy(uint64_t transfer, std::vector<payload::Range> from, std::vector<payload::Range> into);
 
  private:
   std::span<char> arena_;

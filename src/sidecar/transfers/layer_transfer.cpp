@@ -29,8 +29,8 @@ void LayerTransfer::begin(const Shape& source, bool one_by_one, Time now) {
   go_on(now);
 }
 
-std::vector<ucx::Range> LayerTransfer::ranges_of(const Selection& side, Cut cut, Step step) {
-  std::vector<ucx::Range> ranges;
+std::vector<payload::Range> LayerTransfer::ranges_of(const Selection& side, Cut cut, Step step) {
+  std::vector<payload::Range> ranges;
   for (uint32_t layer = 0; layer < step.layers; ++layer) side.append(cut, step.first_layer + layer, ranges);
   return ranges;
 }
@@ -47,10 +47,10 @@ void LayerTransfer::go_on(Time now) {
   conclude(now);
 }
 
-void LayerTransfer::landed(const ucx::Landed& news, Time now) {
+void LayerTransfer::landed(const payload::Landed& news, Time now) {
   const Step step = flying_.extract(news.transfer).mapped();
-  for (uint32_t layer = 0; news.state == ucx::Landed::State::kDone && destination_.is_cache() && layer < step.layers;
-       ++layer) {
+  for (uint32_t layer = 0;
+       news.state == payload::Landed::State::kDone && destination_.is_cache() && layer < step.layers; ++layer) {
     settle(step.first_layer + layer, KVS_OK);
   }
   go_on(now);
@@ -106,21 +106,21 @@ void Pull::tick(Time now) {
   link_->renew(id(), now);
 }
 
-void Pull::move(uint64_t transfer, Step step, std::vector<ucx::Range> into) {
+void Pull::move(uint64_t transfer, Step step, std::vector<payload::Range> into) {
   const Offer* offer = std::get_if<Offer>(&source_);
   ReadRequest read_request{.lease = offer != nullptr ? offer->lease : HoldId{shared_.incarnation, id()}, .cut = cut_};
   for (uint32_t layer = 0; layer < step.layers; ++layer) read_request.entries.push_back(step.first_layer + layer);
   shared_.engine.read(transfer, link_->remote(), link_->door(), read_request.pack(), std::move(into),
-                      {.checksums = false, .may_wait = offer != nullptr && offer->streamed});
+                      {.queue = id(), .checksums = false, .may_wait = offer != nullptr && offer->streamed});
 }
 
-void Pull::landed(const ucx::Landed& news, Time now) {
-  using Landing = ucx::Landed::State;
+void Pull::landed(const payload::Landed& news, Time now) {
+  using Landing = payload::Landed::State;
   if (news.state == Landing::kRunning) return;
   fault("transfer.landed");
   if (news.state == Landing::kDone) {
     const uint64_t bytes = layer_bytes_ * flying_.at(news.transfer).layers;
-    link_->pulled.add(bytes, shared_.engine.uses_rdma(link_->remote()));
+    link_->pulled.add(bytes, shared_.engine.is_one_sided(link_->remote()));
     shared_.fetches.counters.bytes_pulled += bytes;
     link_->transfer_succeeded();
   } else if (news.state == Landing::kCorrupt) {

@@ -15,7 +15,7 @@ class LayerTransfer : public Task {
   LayerTransfer(uint64_t id, Hold& hold, Selection destination, Time deadline)
       : Task(id, hold, destination.items(), deadline), destination_(std::move(destination)) {}
 
-  void landed(const ucx::Landed& news, Time now) override;
+  void landed(const payload::Landed& news, Time now) override;
   [[nodiscard]] std::string_view kind() const override { return "transfer"; }
 
  protected:
@@ -25,8 +25,8 @@ class LayerTransfer : public Task {
 
   // `one_by_one` is for layers that become ready at different times.
   void begin(const Shape& source, bool one_by_one, Time now);
-  virtual void move(uint64_t transfer, Step step, std::vector<ucx::Range> into) = 0;
-  [[nodiscard]] static std::vector<ucx::Range> ranges_of(const Selection& side, Cut cut, Step step);
+  virtual void move(uint64_t transfer, Step step, std::vector<payload::Range> into) = 0;
+  [[nodiscard]] static std::vector<payload::Range> ranges_of(const Selection& side, Cut cut, Step step);
 
   Cut cut_;
   uint64_t layer_bytes_ = 0;
@@ -54,7 +54,7 @@ class LocalCopy final : public LayerTransfer {
   }
 
  private:
-  void move(uint64_t transfer, Step step, std::vector<ucx::Range> into) override {
+  void move(uint64_t transfer, Step step, std::vector<payload::Range> into) override {
     copier_.copy(transfer, ranges_of(source_, cut_, step), std::move(into));
   }
   bool stop(Time /*now*/) override { return flying_.empty(); }
@@ -89,11 +89,11 @@ class Pull final : public LayerTransfer {
   void link_up(Link& link, Time now) override;
   void link_lost(Link& link, kvs_status why, Time now) override;
   void answered(Link& link, const Reply& reply, Time now) override;
-  void landed(const ucx::Landed& news, Time now) override;
+  void landed(const payload::Landed& news, Time now) override;
   void tick(Time now) override;
 
  private:
-  void move(uint64_t transfer, Step step, std::vector<ucx::Range> into) override;
+  void move(uint64_t transfer, Step step, std::vector<payload::Range> into) override;
   // With a `target`, this asks again for the answer to the first `open`.
   void send_open(uint64_t target, Time now);
   bool stop(Time now) override;

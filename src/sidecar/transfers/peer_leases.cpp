@@ -140,6 +140,7 @@ void PeerLeases::lock(const Request& request, const Caller& caller, Time now) {
                 .ranks = held->about.ranks,
                 .shortfall = is_cut ? KVS_LIMIT : held->shortfall};
     describe(held->entries, reply);
+    attach_data(caller.request(), reply);
     orders_.tell(caller.request().namespaces, reply);
     if (reply.extents.empty()) end(id);
     caller.reply(reply);
@@ -159,6 +160,7 @@ Reply PeerLeases::lock_ticket(const Request& request, Time now) {
   entries.resize(count * ranks);
   Reply reply{.count = count, .ranks = ranks, .shortfall = count < request.indices.size() ? KVS_LIMIT : KVS_OK};
   describe(store_.lease(id, std::move(entries), ranks, unix_ms()).entries, reply);
+  attach_data(request, reply);
   return reply;
 }
 
@@ -173,6 +175,22 @@ void PeerLeases::describe(std::span<const Slot> slots, Reply& reply) {
     ttls_.push_back(ttl);
   }
   reply.ttls = {reinterpret_cast<const char*>(ttls_.data()), ttls_.size() * sizeof(uint32_t)};
+}
+
+void PeerLeases::attach_data(const Request& request, Reply& reply) {
+  uint64_t bytes = 0;
+  for (const Extent& extent : extents_) bytes += extent.size;
+  if (bytes > std::min(request.data_bytes, kReplyDataBytesMax) || engine_.settings().devices.is_one_sided_only())
+    return;
+  data_.clear();
+  for (const Extent& extent : extents_) data_.append(engine_.settings().arena.data() + extent.offset, extent.size);
+  reply.data = data_;
+  count_served(request.session, bytes, false);
+}
+
+void PeerLeases::count_served(uint64_t reader, uint64_t bytes, bool is_one_sided) {
+  bytes_served_ += bytes;
+  if (const auto link = links_.find(reader)) link->served.add(bytes, is_one_sided);
 }
 
 HoldId PeerLeases::start_open(const Request& request, Time now) {
@@ -225,10 +243,10 @@ void PeerLeases::ready(uint64_t push, uint64_t layers) {
   const auto found = leases_.find({own_, push});
   if (found == leases_.end()) return;
   found->second.layers_ready = layers;
-  for (ucx::Asked& ask : std::exchange(found->second.waiting, {})) serve(std::move(ask));
+  for (payload::Asked& ask : std::exchange(found->second.waiting, {})) serve(std::move(ask));
 }
 
-void PeerLeases::serve(ucx::Asked ask) {
+void PeerLeases::serve(payload::Asked ask) {
   const std::optional<ReadRequest> read_request = ReadRequest::unpack(ask.read_request);
   const auto found =
       read_request ? leases_.find({read_request->lease.owner | kPeerOwner, read_request->lease.id}) : leases_.end();
@@ -239,35 +257,33 @@ void PeerLeases::serve(ucx::Asked ask) {
                           lease.waiting.size() < kWaitingAsksMax;
     return may_wait ? lease.waiting.push_back(std::move(ask)) : engine_.refuse(ask);
   }
-  std::vector<ucx::Range> ranges;
+  std::vector<payload::Range> ranges;
   try {
     ranges = lease.side ? ranges_of(*lease.side, *read_request) : ranges_of(id, *read_request);
   } catch (const Error& error) {
     log(Level::kDebug, "refused a read: {}", error.what());
     return engine_.refuse(ask);
   }
-  const uint64_t bytes = ucx::total_bytes(ranges);
-  bytes_served_ += bytes;
-  if (const auto link = links_.find(lease.reader)) link->served.add(bytes, ask.is_one_sided);
+  count_served(lease.reader, payload::total_bytes(ranges), ask.is_one_sided);
   lease.was_read = true;
-  engine_.serve(std::move(ask), hash_value(id, 0), std::move(ranges));
+  engine_.serve(ask, lease.reader, hash_value(id, 0), std::move(ranges));
 }
 
-std::vector<ucx::Range> PeerLeases::ranges_of(HoldId lease, const ReadRequest& read_request) {
+std::vector<payload::Range> PeerLeases::ranges_of(HoldId lease, const ReadRequest& read_request) {
   const std::vector<Slot>& slots = store_.get(lease, HoldKind::kLease).entries;
-  std::vector<ucx::Range> ranges;
+  std::vector<payload::Range> ranges;
   for (const uint32_t entry : read_request.entries) {
     if (entry >= slots.size() || slots[entry] == kNoSlot) throw Error(KVS_INVALID, "the lease has no entry {}", entry);
-    // A batch usually lies in one piece, and then its small objects need no packing.
+    // A batch usually lies in one piece, which the kernel then sends with no copy.
     add_range(ranges, store_.objects[slots[entry]].offset, store_.objects[slots[entry]].size);
   }
   return ranges;
 }
 
-std::vector<ucx::Range> PeerLeases::ranges_of(const Selection& side, const ReadRequest& read_request) {
+std::vector<payload::Range> PeerLeases::ranges_of(const Selection& side, const ReadRequest& read_request) {
   if (side.check(read_request.cut) * read_request.entries.size() > 2 * KVS_RANGES_MAX)
     throw Error(KVS_LIMIT, "too many ranges");
-  std::vector<ucx::Range> ranges;
+  std::vector<payload::Range> ranges;
   for (const uint32_t layer : read_request.entries) {
     if (layer >= read_request.cut.layers) throw Error(KVS_INVALID, "the lease has no layer {}", layer);
     side.append(read_request.cut, layer, ranges);
@@ -279,7 +295,7 @@ void PeerLeases::end(HoldId id) {
   const auto lease = leases_.extract(id);
   if (!lease) return;
   if (lease.mapped().was_read) engine_.stop_serving(hash_value(id, 0));
-  for (const ucx::Asked& ask : lease.mapped().waiting) engine_.refuse(ask);
+  for (const payload::Asked& ask : lease.mapped().waiting) engine_.refuse(ask);
   store_.release(id);
   peer_limits_.close(id);
 }

@@ -1,7 +1,8 @@
 // What peers may hold on this node for a while, and read: objects that they have locked, and sides of transfers.
 //
 // No kernel reports a remote death, so these leases expire. That is safe, since a reader of locked objects checks them
-// against the checksums in the lock's reply, and a reader of a side counts only what the engine has confirmed.
+// against the checksums in the lock's reply, and a reader of a side against those that the engine took while the lease
+// stood.
 #pragma once
 
 #include "sidecar/fetch/context.h"
@@ -16,7 +17,7 @@ class PeerLeases {
   // Adds the verbs `lock`, `open`, `verify`, `renew` and `unlock` to the server for peers.
   PeerLeases(PeerContext& context, const Links& links, const Role& role, Reactor& reactor, RequestServer& server);
 
-  void serve(ucx::Asked ask);
+  void serve(payload::Asked ask);
 
   // Starts the lease that the request numbers. When that ends, so do the hold and the job that have its id.
   HoldId grant(const Request& request, bool is_push, Time now);
@@ -42,7 +43,7 @@ class PeerLeases {
     bool was_read = false;
     std::optional<Selection> side;
     uint64_t layers_ready = KVS_LAYERS_MAX;
-    std::vector<ucx::Asked> waiting;
+    std::vector<payload::Asked> waiting;
     std::optional<Caller> opened_by;  // An open side counts against its connection.
   };
 
@@ -50,6 +51,9 @@ class PeerLeases {
   Reply lock_ticket(const Request& request, Time now);
   // Gives the reply the extents and the times to live of these objects. They last until the next call.
   void describe(std::span<const Slot> slots, Reply& reply);
+  // Gives the reply the bytes of its extents too, if they are few enough. They last until the next call.
+  void attach_data(const Request& request, Reply& reply);
+  void count_served(uint64_t reader, uint64_t bytes, bool is_one_sided);
   // An `open` is answered once the source's objects have been checked.
   void open(const Request& request, const Caller& caller, Time now);
   HoldId start_open(const Request& request, Time now);
@@ -59,12 +63,12 @@ class PeerLeases {
   // KVS_LIMIT.
   size_t charge_leading(HoldId lease, std::span<const Slot> slots, size_t ranks);
   // ranges_of() throws unless all that the read request names is inside the lease.
-  std::vector<ucx::Range> ranges_of(HoldId lease, const ReadRequest& read_request);
-  static std::vector<ucx::Range> ranges_of(const Selection& side, const ReadRequest& read_request);
+  std::vector<payload::Range> ranges_of(HoldId lease, const ReadRequest& read_request);
+  static std::vector<payload::Range> ranges_of(const Selection& side, const ReadRequest& read_request);
 
   Fetches& fetches_;
   Store& store_;
-  ucx::Engine& engine_;
+  payload::Engine& engine_;
   Jobs& jobs_;
   const Links& links_;
   PeerLimits& peer_limits_;
@@ -73,6 +77,7 @@ class PeerLeases {
   std::map<HoldId, Export> leases_;
   std::vector<Extent> extents_;
   std::vector<uint32_t> ttls_;
+  std::string data_;
   Timer expiry_;
   uint64_t bytes_served_ = 0;
 };

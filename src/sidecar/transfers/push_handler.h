@@ -18,10 +18,11 @@ class PushHandler {
   void push(const Request& request, const Caller& caller, Time now, std::optional<uint64_t> idle_us = {});
 
   Receive::Open receives;
+  // The link to the sidecar that sent this request.
+  LinkRef link_back(const Caller& caller, Time now);
 
  private:
   void progress(const Request& request, const Caller& caller, Time now);
-  LinkRef link_back(const Caller& caller, Time now);
   void take_part(const Caller& caller, Time now);
   void answer(const Caller& caller, HoldId id);
 

@@ -27,7 +27,7 @@ class Receive final : public Task {
 
  private:
   struct Part {
-    std::vector<ucx::Range> footprint;
+    std::vector<payload::Range> footprint;
     // These count layers of the whole. Anything but a cache has one layer.
     uint64_t first_layer, layers, layer_bytes;
     uint64_t pull = 0;

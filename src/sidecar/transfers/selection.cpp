@@ -21,7 +21,7 @@ std::vector<uint64_t> part_sizes(const Shape& shape, Cut cut, std::string_view n
 
 }  // namespace
 
-void add_range(std::vector<ucx::Range>& ranges, uint64_t offset, uint64_t size) {
+void add_range(std::vector<payload::Range>& ranges, uint64_t offset, uint64_t size) {
   if (ranges.empty() || ranges.back().offset + ranges.back().size != offset) ranges.push_back({offset, 0});
   ranges.back().size += size;
 }
@@ -96,9 +96,10 @@ Selection::Selection(Store& store, uint64_t session, const Side& side, Use use) 
 
   (void)check(is_cache() ? Cut{static_cast<uint32_t>(layers_), static_cast<uint32_t>(tensors_)} : Cut{});
   if (use == Use::kDestination) {
-    const std::vector<ucx::Range> covered = footprint();
-    const auto twice = std::ranges::adjacent_find(
-        covered, [](ucx::Range before, ucx::Range after) { return before.offset + before.size > after.offset; });
+    const std::vector<payload::Range> covered = footprint();
+    const auto twice = std::ranges::adjacent_find(covered, [](payload::Range before, payload::Range after) {
+      return before.offset + before.size > after.offset;
+    });
     if (twice != covered.end()) {
       const uint64_t at = twice[1].offset;
       const auto piece = std::find_if(pieces_.rbegin(), pieces_.rend(), [&](const Piece& some) {
@@ -214,7 +215,7 @@ uint64_t Selection::check(Cut cut) const {
   return ranges;
 }
 
-void Selection::append(Cut cut, uint32_t layer, std::vector<ucx::Range>& ranges) const {
+void Selection::append(Cut cut, uint32_t layer, std::vector<payload::Range>& ranges) const {
   // A cache has the whole piece in each tensor. An object has one part for each.
   const uint64_t parts = is_cache() ? 1 : uint64_t{cut.layers} * cut.tensors;
   for (uint64_t tensor = 0; tensor < cut.tensors; ++tensor) {
@@ -233,12 +234,12 @@ void Selection::append(Cut cut, uint32_t layer, std::vector<ucx::Range>& ranges)
   }
 }
 
-std::vector<ucx::Range> Selection::footprint() const {
-  std::vector<ucx::Range> ranges;
+std::vector<payload::Range> Selection::footprint() const {
+  std::vector<payload::Range> ranges;
   for (const Piece& piece : pieces_) {
     for (uint64_t run = 0; run < piece.count; ++run) ranges.push_back({piece.offset + run * piece.stride, piece.size});
   }
-  std::ranges::sort(ranges, {}, &ucx::Range::offset);
+  std::ranges::sort(ranges, {}, &payload::Range::offset);
   return ranges;
 }
 
@@ -247,20 +248,20 @@ bool Selection::shares_layers(const Selection& other) const {
          (first_layer_ < other.first_layer_ + other.layers_ && other.first_layer_ < first_layer_ + layers_);
 }
 
-std::optional<size_t> Selection::first_outside(std::span<const ucx::Range> footprint) const {
-  std::vector<ucx::Range> merged;
-  for (const ucx::Range range : footprint) add_range(merged, range.offset, range.size);
+std::optional<size_t> Selection::first_outside(std::span<const payload::Range> footprint) const {
+  std::vector<payload::Range> merged;
+  for (const payload::Range range : footprint) add_range(merged, range.offset, range.size);
   for (size_t position = 0; position < pieces_.size(); ++position) {
     const Piece& piece = pieces_[position];
     for (uint64_t run = 0, offset = piece.offset; run < piece.count; ++run, offset += piece.stride) {
-      const auto after = std::ranges::upper_bound(merged, offset, {}, &ucx::Range::offset);
+      const auto after = std::ranges::upper_bound(merged, offset, {}, &payload::Range::offset);
       if (after == merged.begin() || offset + piece.size > after[-1].offset + after[-1].size) return position;
     }
   }
   return std::nullopt;
 }
 
-bool overlap(std::span<const ucx::Range> left, std::span<const ucx::Range> right) {
+bool overlap(std::span<const payload::Range> left, std::span<const payload::Range> right) {
   while (!left.empty() && !right.empty()) {
     if (left.front().offset > right.front().offset) std::swap(left, right);
     if (left.front().offset + left.front().size > right.front().offset) return true;

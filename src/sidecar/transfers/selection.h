@@ -4,9 +4,9 @@
 // The two sides cut that stream into ranges independently.
 #pragma once
 
+#include "payload/transfer.h"
 #include "sidecar/peers/read_request.h"
 #include "sidecar/store/store.h"
-#include "ucx/wire.h"
 
 namespace kvside {
 
@@ -18,7 +18,7 @@ struct Shape {
 };
 
 // Appends a range, or extends the last.
-void add_range(std::vector<ucx::Range>& ranges, uint64_t offset, uint64_t size);
+void add_range(std::vector<payload::Range>& ranges, uint64_t offset, uint64_t size);
 // Throws KVS_NOT_FOUND if a piece is missing.
 void check_stored(const Shape& source);
 // Throws, naming what differs, unless the sides fit. A source's piece may be missing only where nothing depends on it.
@@ -53,12 +53,12 @@ class Selection {
   // Returns about how many ranges one layer has. Throws if that is past the limit, or the cut does not fit.
   [[nodiscard]] uint64_t check(Cut cut) const;
   // Appends the ranges of one layer, counted from the first. Neighbours are merged.
-  void append(Cut cut, uint32_t layer, std::vector<ucx::Range>& ranges) const;
+  void append(Cut cut, uint32_t layer, std::vector<payload::Range>& ranges) const;
 
   // The bytes that it covers, in order: for a cache, those of layer 0 and tensor 0.
-  [[nodiscard]] std::vector<ucx::Range> footprint() const;
+  [[nodiscard]] std::vector<payload::Range> footprint() const;
   // The position of the first piece that is not all inside a destination's footprint.
-  [[nodiscard]] std::optional<size_t> first_outside(std::span<const ucx::Range> footprint) const;
+  [[nodiscard]] std::optional<size_t> first_outside(std::span<const payload::Range> footprint) const;
   [[nodiscard]] bool shares_layers(const Selection& other) const;
 
  private:
@@ -80,6 +80,6 @@ class Selection {
 };
 
 // Whether two footprints have a byte in common.
-bool overlap(std::span<const ucx::Range> left, std::span<const ucx::Range> right);
+bool overlap(std::span<const payload::Range> left, std::span<const payload::Range> right);
 
 }  // namespace kvside

@@ -37,7 +37,7 @@ Error cannot_run(const std::string& program, int cause) {
   return {KVS_INVALID, "cannot run {}: {}", program, std::generic_category().message(cause)};
 }
 
-// The benchmarks need raw UCX and the sidecar's own code, which a client of the public API does not link.
+// The benchmarks need OpenSSL and the sidecar's own code, which a client of the public API does not link.
 [[noreturn]] void become_bench(Style style, std::vector<std::string> words) {
   if (style == Style::kJson) words.insert(words.begin(), "--json");
   words.insert(words.begin(), std::filesystem::read_symlink("/proc/self/exe").replace_filename("kvside-bench"));

@@ -1,11 +1,11 @@
 // kvctl doctor: the checks that ask the sidecar, and the list of all.
 #include "kvctl/doctor/doctor.h"
 
+#include <kvside_cluster.h>
 #include <sys/stat.h>
 
 #include <fstream>
 #include <iostream>
-#include <thread>
 
 #include "base/bytes.h"
 #include "base/host.h"
@@ -75,25 +75,43 @@ Finding check_directory(const Json& stats) {
           "check that the server runs, and the address and password in --directory"};
 }
 
-Finding check_peer(const Json& stats, const Json& peer) {
-  const std::string transport = peer.at("transport"), version = peer.at("version");
+// The nodes are this one and the peer.
+Json probe(const Connection& connection, const std::string& address) {
+  char* json = nullptr;
+  check(kvs_cluster_probe(connection.client(), address.c_str(), 0, &json));
+  const std::unique_ptr<char, decltype(&kvs_free)> owner(json, kvs_free);
+  return Json::parse(json).at("nodes");
+}
+
+Finding check_peer(const Connection& connection, const Json& stats, const Json& peer) {
   if (peer.at("state") == "self") return {Verdict::kOk, "it is this sidecar"};
-  if (peer.at("broken_transfers") != 0) {
-    return {Verdict::kProblem, "it has answered requests, but its last transfer broke",
-            stats.at("transport") == "curve"
-                ? "if it still runs, look at its load and at the network; a longer --peer-timeout allows for both"
-                : "if it still runs, open UCX's ports to this node; --ucx-port there fixes their numbers"};
-  }
   if (peer.at("state") != "up") {
     return {Verdict::kProblem, peer.at("trouble"),
-            "check that a sidecar has this address as --listen and the same --cluster-key, and that no firewall is "
-            "between"};
+            "check that a sidecar has this address as --listen, the same --cluster-key and --transport, and that no "
+            "firewall is between"};
   }
-  const uint64_t bytes = peer.at("bytes_pulled");
-  const std::string seen = fmt::format("it runs {}, and its bytes take {}; {}", version,
-                                       transport.empty() ? "no settled transport" : transport,
-                                       bytes != 0 ? kvside::format_size(bytes) + " have come" : "none have come yet");
-  if (transport != stats.at("transport").get<std::string>()) {
+  const std::string version = peer.at("version");
+  std::string seen = "it runs " + version;
+  bool has_moved = true, is_best_transport = true;
+  const char* direction = "from";
+  for (const Json& node : probe(connection, peer.at("address"))) {
+    seen += fmt::format("; {} it, ", std::exchange(direction, "to"));
+    if (node.at("status") != "ok") {
+      seen += "no bytes move: " + node.at("error").get<std::string>();
+      has_moved = false;
+      continue;
+    }
+    seen += fmt::format("{}/s over {} on {}", kvside::format_size(node.at("bytes_per_second")),
+                        kvside::plain(node.at("transport").get<std::string>()),
+                        kvside::plain(node.at("paths").get<std::string>()));
+    is_best_transport &= node.at("transport") == stats.at("transport");
+  }
+  if (!has_moved) {
+    return {Verdict::kProblem, seen,
+            "let each node reach the other's --listen, --devices and --ucx-port; a longer --peer-timeout allows for a "
+            "slow network"};
+  }
+  if (!is_best_transport) {
     return {Verdict::kWarning, seen,
             "the sidecar's log says why RDMA failed; run kvctl doctor there, and check its --devices"};
   }
@@ -109,18 +127,10 @@ void check_peers(const Connection& connection, const Json& stats, Findings& find
   for (const std::string& address : linked) addresses.push_back(address.c_str());
   if (!linked.empty()) (void)kvs_link(connection.client(), addresses.data(), addresses.size(), 0, nullptr);
 
-  const auto is_shaking_hands = [](const Json& peer) {
-    return peer.at("state") == "up" && peer.at("transport").get<std::string>().empty();
-  };
-  Json peers;
-  for (const auto deadline = kvside::Clock::now() + kvside::Millis(kDoctorTimeoutMs);;) {
-    peers = report_of(connection, "peers").at("peers");
-    if (std::none_of(peers.begin(), peers.end(), is_shaking_hands) || kvside::Clock::now() >= deadline) break;
-    std::this_thread::sleep_for(kvside::Millis(20));
-  }
+  const Json peers = report_of(connection, "peers").at("peers");
   for (const Json& peer : peers) {
     if (peer.at("use") == "draining") continue;
-    findings.emplace_back("peer " + peer.at("address").get<std::string>(), check_peer(stats, peer));
+    findings.emplace_back("peer " + peer.at("address").get<std::string>(), check_peer(connection, stats, peer));
   }
 }
 

@@ -1,0 +1,64 @@
+#include "payload/receiver.h"
+
+namespace kvside::payload {
+namespace {
+
+constexpr size_t kAnswersPerStep = 256;
+
+}  // namespace
+
+Actor::Next Receiver::step() {
+  try {
+    const bool is_open = connection_.open();
+    if (!route_->take_messages(stream_, is_open, unsent_)) throw Error(KVS_PEER_FAILED, "it stalled");
+    if (!is_open) return kWhenWoken;
+    for (size_t sent = 1; !unsent_.empty() && sent != 0; unsent_.erase(0, sent)) {
+      iovec all{unsent_.data(), unsent_.size()};
+      sent = connection_.send({&all, 1});
+    }
+    return receive() ? kAtOnce : kWhenWoken;
+  } catch (const Error& error) {
+    route_->stream_lost(stream_, error.what());
+    return std::nullopt;
+  }
+}
+
+bool Receiver::receive() {
+  for (size_t count = 0; count < kAnswersPerStep; ++count, inbox_.pop()) {
+    const Header* header = inbox_.header(connection_);
+    if (header == nullptr) return false;
+    if (header->kind == Header::kBytes) return receive_fragment(*header);
+    const std::string* data = inbox_.data(connection_, kFragmentBytes * sizeof(Range));
+    if (data == nullptr) return false;
+    route_->take_answer(stream_, *header, *data);
+  }
+  return true;
+}
+
+bool Receiver::receive_fragment(const Header& header) {
+  const Landing* landing = route_->begin_writing(stream_, header, is_unwanted_);
+  is_unwanted_ = landing == nullptr;
+  if (landing != nullptr && received_ == 0) into_ = landing->slices_of({header.position, header.size});
+  while (received_ < header.data_bytes) {
+    thread_local std::array<char, size_t{64} << 10U> dropped;
+    iovec nowhere{dropped.data(), std::min<uint64_t>(dropped.size(), header.data_bytes - received_)};
+    const size_t size = connection_.receive(landing != nullptr ? into_.rest() : std::span(&nowhere, 1));
+    if (size == 0) {
+      if (landing != nullptr) route_->end_writing(stream_, header, std::nullopt);
+      return false;
+    }
+    if (landing != nullptr) {
+      into_.consume(size);
+      landing->sum({header.position + received_, size}, sums_);
+    }
+    received_ += size;
+  }
+  if (landing != nullptr) route_->end_writing(stream_, header, sums_);
+  sums_.clear();
+  received_ = 0;
+  is_unwanted_ = false;
+  inbox_.pop();
+  return true;
+}
+
+}  // namespace kvside::payload

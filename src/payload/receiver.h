@@ -1,0 +1,33 @@
+#pragma once
+
+#include "payload/route.h"
+
+namespace kvside::payload {
+
+// The reader's end of one stream. It sends what the route gives it, and puts the fragments that come in their place.
+class Receiver final : public Actor {
+ public:
+  Receiver(std::shared_ptr<Route> route, size_t stream, Connection connection)
+      : route_(std::move(route)), stream_(stream), connection_(std::move(connection)) {}
+
+  Next step() override;
+
+ private:
+  // These return whether there may be more.
+  bool receive();
+  bool receive_fragment(const Header& header);
+
+  std::shared_ptr<Route> route_;
+  size_t stream_;
+  Connection connection_;
+  std::string unsent_;
+  Inbox inbox_;
+
+  // Of the fragment that is arriving.
+  uint64_t received_ = 0;
+  bool is_unwanted_ = false;
+  Slices into_;
+  Landing::Sums sums_;
+};
+
+}  // namespace kvside::payload

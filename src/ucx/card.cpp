@@ -1,0 +1,150 @@
+#include "ucx/card.h"
+
+#include <numa.h>
+#include <poll.h>
+#include <pthread.h>
+
+#include "base/fault.h"
+
+namespace kvside::ucx {
+namespace {
+
+// In the middle of a transfer the thread naps, and is not woken by every completion.
+constexpr std::chrono::microseconds kNap{10}, kTransferGap{300};
+constexpr size_t kFlightsMax = 1024;
+// Rails whose join never came, since their stream closed first.
+constexpr uint64_t kLostJoinsMax = 64;
+
+}  // namespace
+
+void Card::start(std::span<char> arena, std::function<void(std::string)> registered) {
+  thread_ = std::thread([this, arena, registered = std::move(registered)] {
+    pthread_setname_np(pthread_self(), "kvsided-ucx");
+    if (numa_node_ >= 0) numa_run_on_node(numa_node_);
+    try {
+      fault("card.register");
+      context_.register_arena(arena);
+      key_ = {reinterpret_cast<uintptr_t>(arena.data()), serving_.address(), context_.packed_rkey()};
+    } catch (const Error& error) {
+      return registered(error.what());
+    }
+    is_ready_ = true;
+    registered("");
+    run();
+  });
+}
+
+Card::~Card() {
+  post([this] { is_stopping_ = true; });
+  if (thread_.joinable()) thread_.join();
+}
+
+uint64_t Card::connect(const Key& key, Join& join) {
+  const uint64_t rail = ++last_id_;
+  {
+    const std::lock_guard lock(mutex_);
+    join = {++connects_[std::hash<std::string>()(key.worker_address)], reading_.address()};
+    commands_.emplace_back([this, rail, key] { reading_.connect(rail, key); });
+  }
+  has_commands_.raise();
+  return rail;
+}
+
+uint64_t Card::accept(Join join) {
+  const uint64_t rail = ++last_id_;
+  post([this, rail, join = std::move(join)] {
+    uint64_t& made = accepts_[std::hash<std::string>()(join.worker_address)];
+    for (const uint64_t end = std::min(join.count, made + kLostJoinsMax); made < end; ++made)
+      serving_.connect(accepted_.emplace(rail, ++last_id_)->second, {.worker_address = join.worker_address});
+  });
+  return rail;
+}
+
+void Card::close(uint64_t rail) {
+  post([this, rail] {
+    reading_.close(rail);
+    while (const auto endpoint = accepted_.extract(rail)) serving_.close(endpoint.mapped());
+  });
+}
+
+void Card::read(uint64_t rail, std::vector<Get> gets, Done done) {
+  post([this, rail, batch = Batch{std::move(gets), std::move(done)}]() mutable {
+    reads_[rail].batches.push_back(std::move(batch));
+  });
+}
+
+void Card::post(std::function<void()> command) {
+  std::unique_lock lock(mutex_);
+  commands_.push_back(std::move(command));
+  if (commands_.size() != 1) return;
+  lock.unlock();
+  has_commands_.raise();
+}
+
+void Card::run() {
+  std::vector<std::function<void()>> commands;
+  for (Time last_active; !is_stopping_; commands.clear()) {
+    {
+      const std::lock_guard lock(mutex_);
+      commands.swap(commands_);
+    }
+    for (const auto& command : commands) command();
+    bool active = !commands.empty();
+    for (Worker* worker : {&reading_, &serving_}) active |= worker->progress();
+    for (auto& [rail, reads] : reads_) {
+      active |= retire(rail, reads);
+      active |= issue(rail, reads);
+    }
+    std::erase_if(reads_, [](const auto& entry) { return entry.second.batches.empty(); });
+
+    if (active) {
+      last_active = Clock::now();
+    } else {
+      Clock::now() - last_active < kTransferGap ? std::this_thread::sleep_for(kNap) : sleep();
+    }
+  }
+  for (const auto& [rail, reads] : reads_) reading_.close(rail);
+  // A batch may own the memory that it reads into.
+  const Time deadline = Clock::now() + Millis(200);
+  while (reading_.progress() && Clock::now() < deadline) continue;
+}
+
+bool Card::retire(uint64_t rail, Reads& reads) {
+  const size_t before = reads.flights.size() + reads.batches.size();
+  for (; !reads.batches.empty(); reads.batches.pop_front()) {
+    Batch& batch = reads.batches.front();
+    for (; batch.ended < batch.issued; ++batch.ended, reads.flights.pop_front()) {
+      const ucs_status_t status = reads.flights.front().status();
+      if (status == UCS_INPROGRESS) break;
+      if (status != UCS_OK) reading_.close(rail);
+      batch.has_failed |= status != UCS_OK;
+    }
+    const bool is_whole = !batch.has_failed && batch.ended == batch.gets.size();
+    // The card may still write after a read has failed. Only the end of a forced close shows that it has stopped.
+    if (!is_whole && (batch.ended < batch.issued || reading_.is_open(rail) || reading_.is_closing(rail))) break;
+    batch.done(is_whole);
+  }
+  return reads.flights.size() + reads.batches.size() != before;
+}
+
+bool Card::issue(uint64_t rail, Reads& reads) {
+  if (!reading_.is_open(rail)) return false;
+  const size_t before = reads.flights.size();
+  for (Batch& batch : reads.batches) {
+    for (; batch.issued < batch.gets.size() && reads.flights.size() < kFlightsMax; ++batch.issued) {
+      const Get& get = batch.gets[batch.issued];
+      reads.flights.push_back(reading_.get(rail, get.from, get.to, get.size));
+    }
+  }
+  return reads.flights.size() != before;
+}
+
+void Card::sleep() {
+  if (!reading_.arm() || !serving_.arm()) return;
+  std::array<pollfd, 3> fds{{{has_commands_.fd(), POLLIN, 0}, {reading_.fd(), POLLIN, 0}, {serving_.fd(), POLLIN, 0}}};
+  // Over shared memory, nothing wakes a sender that has found the receiver's queue full.
+  poll(fds.data(), fds.size(), reads_.empty() ? -1 : 1);
+  if (fds[0].revents != 0) has_commands_.clear();
+}
+
+}  // namespace kvside::ucx
