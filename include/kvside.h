@@ -103,6 +103,9 @@ KVS_API kvs_status kvs_connect(const char* dir, const kvs_options* options, kvs_
 KVS_API void kvs_close(kvs_client* client);
 /* Succeeds when the sidecar's request loop answers. */
 KVS_API kvs_status kvs_ping(kvs_client* client);
+/* Asks for this client's puts, reservations and caches to lie on that NUMA node, or with -1 anywhere. What the sidecar
+ * later pulls into their namespaces goes there too. It is a wish, which needs kvsided --numa-nodes. */
+KVS_API kvs_status kvs_set_numa_node(kvs_client* client, int node);
 
 /* ---- Namespaces and keys ---- */
 

@@ -102,6 +102,10 @@ class Client:
     def ping(self) -> None:
         _native.ping(self._handle)
 
+    def set_numa_node(self, node: int | None) -> None:
+        """Asks for what this client stores to lie on that NUMA node. A `Device` on a GPU does that by itself."""
+        _native.set_numa_node(self._handle, 0 if node is None else node + 1)
+
     def namespace(self, name: str, layout: str = "") -> Namespace:
         """The name says what the bytes mean, and the layout what form they have. An empty layout matches any."""
         return Namespace(self, name, layout)

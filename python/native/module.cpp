@@ -37,6 +37,11 @@ void ping(const Client& client) {
   run([&] { return kvs_ping(client); });
 }
 
+// Takes one more than the node, and 0 for any.
+void set_numa_node(const Client& client, uint32_t near) {
+  run([&] { return kvs_set_numa_node(client, static_cast<int>(near - 1)); });
+}
+
 Ref open_namespace(const Client& client, const char* name, const char* layout) {
   kvs_namespace* space = nullptr;
   run([&] { return kvs_open_namespace(client, name, layout, &space); });
@@ -331,6 +336,7 @@ std::array methods{
     def<Client::close>("close"),
     def<client_pointer>("client_pointer"),
     def<ping>("ping"),
+    def<set_numa_node>("set_numa_node"),
     def<open_namespace>("open_namespace"),
     def<derive_keys>("derive_keys"),
     def<checksum>("checksum"),

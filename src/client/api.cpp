@@ -87,6 +87,13 @@ void kvs_close(kvs_client* client) {
   if (client != nullptr && !client->session.presence().is_forked()) delete client;
 }
 
+kvs_status kvs_set_numa_node(kvs_client* client, int node) {
+  return guarded([&] {
+    if (node < -1) throw Error(KVS_INVALID, "{} is no NUMA node; -1 stands for any", node);
+    usable(client).near = static_cast<uint64_t>(node) + 1;
+  });
+}
+
 kvs_status kvs_ping(kvs_client* client) {
   return guarded([&] { usable(client).session.call({.verb = "ping"}); });
 }

@@ -75,6 +75,7 @@ kvs_status kvs_create_cache(kvs_client* client, kvs_namespace* space, const char
     need(data, "data") = nullptr;
     need(space, "the namespace");
     Request request = kvs_client::request_for("cache", {&space, 1}, {});
+    request.near = usable(client).near;
     request.name = &need(name, "the name");
     check_name(request.name, "a cache");
     request.layers = need_known(layout, 0, "the layout").layers;

@@ -58,6 +58,7 @@ struct kvs_client {
   kvside::Answer finish(kvside::Request request);
 
   kvside::Session session;
+  std::atomic<uint64_t> near = 0;  // As in a request.
   kvside::News news;
   kvside::Leases leases{news};
   kvside::Tasks tasks{news};

@@ -23,6 +23,7 @@ size_t count_status(std::span<const kvs_slot> slots, kvs_status status) {
 
 kvs_id kvs_client::reserve(const kvs_batch& batch, const size_t* sizes, kvs_slot* slots) {
   Request request = request_for("reserve", {&batch.space, 1}, {batch.keys, batch.key_count});
+  request.near = near;
   request.unchained = (batch.flags & KVS_BATCH_UNCHAINED) != 0;
   request.optional = (batch.flags & KVS_BATCH_OPTIONAL) != 0;
   request.parent = as_view(batch.parent);

@@ -63,6 +63,8 @@ class Copier {
   // Any thread may call this one. A new window drops `predecessor` in the background.
   virtual std::shared_ptr<const Window> open(const kvs_mapping& mapping, std::shared_ptr<const void> predecessor) = 0;
   virtual std::unique_ptr<Queue> make_queue(void* stream) = 0;
+  // That of the GPU, or -1.
+  [[nodiscard]] virtual int numa_node() const { return -1; }
 };
 
 // The geometry must outlive the copier.

@@ -1,4 +1,7 @@
 // The CUDA path: the copy engine, and kernels that read and write the registered arena across the bus.
+#include <array>
+#include <cctype>
+#include <fstream>
 #include <utility>
 
 #include "device/cuda_calls.h"
@@ -179,6 +182,15 @@ class CudaCopier final : public Copier {
     enter(gpu_);
     return std::make_unique<CudaQueue>(geometry_, flags_, static_cast<const Plane*>(planes_.get()), pool_.get(),
                                        static_cast<cudaStream_t>(stream));
+  }
+
+  [[nodiscard]] int numa_node() const override {
+    std::array<char, 32> id{};
+    expect(cudaDeviceGetPCIBusId(id.data(), id.size(), gpu_), "tell where the GPU is");
+    for (char& letter : id) letter = static_cast<char>(std::tolower(letter));
+    int node = -1;
+    std::ifstream(std::string("/sys/bus/pci/devices/") + id.data() + "/numa_node") >> node;
+    return node;
   }
 
  private:

@@ -59,6 +59,7 @@ Tensors::Tensors(kvs_client* arena_client, const kvs_device_options& options)
       geometry(checked_tensors(options)),
       copier(make_copier(geometry, options)),
       check_threads(options.copy_threads != 0 ? options.copy_threads : kCheckThreadsDefault) {
+  if (const int node = copier->numa_node(); node >= 0) must(kvs_set_numa_node(client, node));
   arena_of(0);
 }
 

@@ -7,6 +7,8 @@
 #include <array>
 #include <climits>
 
+#include "net/socket_user.h"
+
 namespace kvside {
 namespace {
 
@@ -76,6 +78,8 @@ Connection::Connection(const NetworkPath& path, Security security, const Secret&
       secret_(std::make_shared<const Secret>(secret)) {
   if (!socket_) throw_errno("cannot make a socket");
   tune(socket_);
+  // Keepalives stop while bytes are unacknowledged. A caller sends too little to fill a paused owner's window.
+  set_option(socket_, IPPROTO_TCP, TCP_USER_TIMEOUT, 5000);
   set_option(socket_, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
   if (path.from && bind(fd(), path.from->with_port(0).get(), path.from->size()) != 0) {
     throw_errno("cannot call from {}", path.from->host());
@@ -111,7 +115,16 @@ bool Connection::open() {
 size_t Connection::receive(std::span<iovec> into) {
   if (is_encrypted()) return move_each(into, [&](std::span<char> part) { return session_->read(part); });
   msghdr message = message_of(into);
-  return bytes_moved(recvmsg(fd(), &message, 0));
+  const size_t size = bytes_moved(recvmsg(fd(), &message, 0));
+  // The other end has a user only once it has been accepted.
+  if (size != 0 && secret_ && std::exchange(security_.calls_own_user, false)) check_own_user(fd());
+  return size;
+}
+
+// OpenSSL may have some of the bytes already.
+void Connection::expect(size_t bytes) {
+  const int wanted = is_encrypted() ? 1 : static_cast<int>(std::max<size_t>(bytes, 1));
+  if (std::exchange(expected_, wanted) != wanted) set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, wanted);
 }
 
 size_t Connection::send(std::span<iovec> from, bool has_more) {

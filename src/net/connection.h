@@ -33,8 +33,9 @@ class Slices {
 class Connection {
  public:
   struct Security {
-    const Tls* tls = nullptr;  // With this, both ends prove a secret in a TLS handshake.
-    bool encrypts = false;     // Or what follows the handshake is in the clear.
+    const Tls* tls = nullptr;     // With this, both ends prove a secret in a TLS handshake.
+    bool encrypts = false;        // Or what follows the handshake is in the clear.
+    bool calls_own_user = false;  // On loopback, a caller takes no bytes from another user.
   };
 
   Connection(const NetworkPath& path, Security security, const Secret& secret);
@@ -49,6 +50,8 @@ class Connection {
   // These return 0 if they would have to wait. The next send must then begin with the same bytes.
   size_t receive(std::span<iovec> into);
   size_t send(std::span<iovec> from, bool has_more = false);
+  // The socket counts as readable only once so many bytes have come, which must be sure to.
+  void expect(size_t bytes);
   // The kernel reads the file's pages after this has returned.
   size_t send_file(int file, uint64_t offset, size_t size);
   [[nodiscard]] bool is_encrypted() const { return security_.encrypts; }
@@ -62,6 +65,7 @@ class Connection {
   Security security_;
   std::shared_ptr<const Secret> secret_;  // Only a caller has one.
   size_t preamble_bytes_ = 0;
+  int expected_ = 1;
   bool is_open_ = false;
   std::unique_ptr<TlsSession> session_;
 };

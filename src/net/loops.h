@@ -55,6 +55,7 @@ class Loop {
   Waker add(std::unique_ptr<Actor> actor, int socket);
   void post(std::function<void()> work);
   void wake(uint64_t actor);
+  void wake_all();
   // Ends the thread and the actors. Later calls have no effect.
   void stop();
 
@@ -89,6 +90,9 @@ class Loops {
   Loop& operator[](size_t index) { return loops_[index % size()]; }
   // Any thread may call this.
   size_t take_turn() { return turns_++; }
+  void wake_all() {
+    for (Loop& loop : loops_) loop.wake_all();
+  }
   void stop() {
     for (Loop& loop : loops_) loop.stop();
   }

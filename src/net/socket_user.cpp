@@ -41,4 +41,11 @@ std::optional<bool> is_own_socket(const SocketAddress& local, const std::optiona
   return answer.body.idiag_uid == geteuid();
 }
 
+void check_own_user(int socket) {
+  const SocketAddress other = SocketAddress::of_peer(socket);
+  if (other.is_loopback() && is_own_socket(other, SocketAddress::of_socket(socket)) != true) {
+    throw Error(KVS_DENIED, "it is another user's; with no --cluster-key, only --insecure takes such a peer");
+  }
+}
+
 }  // namespace kvside

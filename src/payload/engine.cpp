@@ -23,7 +23,15 @@ Engine::Engine(Settings settings, const std::vector<Secret>& secrets)
 }
 
 // The actors use the cards, and the cards post to the loops.
-Engine::~Engine() { shared_.loops.stop(); }
+Engine::~Engine() {
+  for (const auto& [remote, route] : routes_) route->close();
+  shared_.loops.stop();
+}
+
+void Engine::admit(const std::vector<Secret>& secrets) {
+  shared_.tls->admit(secrets);
+  shared_.loops.wake_all();
+}
 
 std::string_view Engine::transport() const {
   const Transport own = settings().devices.transport;

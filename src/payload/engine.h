@@ -36,7 +36,7 @@ class Engine {
   [[nodiscard]] std::string trouble(uint64_t remote) const;
 
   // Readers that have proved another secret lose their streams.
-  void admit(const std::vector<Secret>& secrets) const { shared_.tls->admit(secrets); }
+  void admit(const std::vector<Secret>& secrets);
   // Serves a reader's connection, which does not block.
   void adopt(Fd socket);
 
@@ -45,7 +45,7 @@ class Engine {
   // The ranges belong to the engine until it reports the transfer's end, also after cancel().
   void read(uint64_t transfer, uint64_t remote, const Door& door, std::string read_request, std::vector<Range> into,
             ReadOptions options = {});
-  // Fills the room with bytes of no meaning, and reports a checksum for each fragment.
+  // Fills the room with bytes of no meaning, and reports a checksum for each kFragmentBytes.
   void probe(uint64_t transfer, uint64_t remote, const Door& door, const std::shared_ptr<ProbeRoom>& room);
   void cancel(uint64_t transfer);
   void disconnect(uint64_t remote);

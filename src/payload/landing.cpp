@@ -1,5 +1,6 @@
 #include "payload/landing.h"
 
+#include <bit>
 #include <cstring>
 
 #include "base/checksum.h"
@@ -50,7 +51,10 @@ Fragment Landing::take() {
     const auto first = returned_.extract(returned_.begin());
     return {first.key(), first.mapped()};
   }
-  const Fragment next{taken_, std::min<uint64_t>(kFragmentBytes, size() - taken_)};
+  constexpr uint64_t kFragmentsLeast = 16;
+  const uint64_t most =
+      std::clamp<uint64_t>(std::bit_floor(size() / kFragmentsLeast), kFragmentBytes, kFragmentBytesMax);
+  const Fragment next{taken_, std::min(most, size() - taken_)};
   taken_ += next.size;
   return next;
 }

@@ -4,6 +4,9 @@ namespace kvside::payload {
 namespace {
 
 constexpr size_t kAnswersPerStep = 256;
+// In the middle of a fragment, the thread is not woken by every packet. On a slow link it still sees the bytes come.
+constexpr uint64_t kBytesPerWake = uint64_t{512} << 10U;
+constexpr Millis kWakeInterval{20};
 
 }  // namespace
 
@@ -16,7 +19,9 @@ Actor::Next Receiver::step() {
       iovec all{unsent_.data(), unsent_.size()};
       sent = connection_.send({&all, 1});
     }
-    return receive() ? kAtOnce : kWhenWoken;
+    if (receive()) return kAtOnce;
+    connection_.expect(std::min(missing_, kBytesPerWake));
+    return missing_ != 0 ? Clock::now() + kWakeInterval : kWhenWoken;
   } catch (const Error& error) {
     route_->stream_lost(stream_, error.what());
     return std::nullopt;
@@ -28,7 +33,7 @@ bool Receiver::receive() {
     const Header* header = inbox_.header(connection_);
     if (header == nullptr) return false;
     if (header->kind == Header::kBytes) return receive_fragment(*header);
-    const std::string* data = inbox_.data(connection_, kFragmentBytes * sizeof(Range));
+    const std::string* data = inbox_.data(connection_, kFragmentBytesMax * sizeof(Range));
     if (data == nullptr) return false;
     route_->take_answer(stream_, *header, *data);
   }
@@ -39,12 +44,14 @@ bool Receiver::receive_fragment(const Header& header) {
   const Landing* landing = route_->begin_writing(stream_, header, is_unwanted_);
   is_unwanted_ = landing == nullptr;
   if (landing != nullptr && received_ == 0) into_ = landing->slices_of({header.position, header.size});
+  const uint64_t before = received_;
   while (received_ < header.data_bytes) {
     thread_local std::array<char, size_t{64} << 10U> dropped;
     iovec nowhere{dropped.data(), std::min<uint64_t>(dropped.size(), header.data_bytes - received_)};
     const size_t size = connection_.receive(landing != nullptr ? into_.rest() : std::span(&nowhere, 1));
     if (size == 0) {
-      if (landing != nullptr) route_->end_writing(stream_, header, std::nullopt);
+      missing_ = header.data_bytes - received_;
+      route_->end_writing(stream_, header, received_ != before, std::nullopt);
       return false;
     }
     if (landing != nullptr) {
@@ -53,9 +60,9 @@ bool Receiver::receive_fragment(const Header& header) {
     }
     received_ += size;
   }
-  if (landing != nullptr) route_->end_writing(stream_, header, sums_);
+  route_->end_writing(stream_, header, true, landing != nullptr ? std::optional(sums_) : std::nullopt);
   sums_.clear();
-  received_ = 0;
+  received_ = missing_ = 0;
   is_unwanted_ = false;
   inbox_.pop();
   return true;

@@ -24,7 +24,7 @@ class Receiver final : public Actor {
   Inbox inbox_;
 
   // Of the fragment that is arriving.
-  uint64_t received_ = 0;
+  uint64_t received_ = 0, missing_ = 0;
   bool is_unwanted_ = false;
   Slices into_;
   Landing::Sums sums_;

@@ -7,7 +7,7 @@ namespace kvside::payload {
 namespace {
 
 // What a stream or a rail may owe. That keeps 400 Gb/s busy, and is little to wait for after a cancel.
-constexpr uint64_t kWindowBytes = uint64_t{8} << 20U;
+constexpr uint64_t kWindowBytes = uint64_t{16} << 20U;
 // A window is filled up once it has this much room, so that gets leave in batches.
 constexpr uint64_t kRefillBytes = kWindowBytes / 4;
 
@@ -131,7 +131,6 @@ void Route::give_back(const Flight& flight) {
 
 // Null if the stream does not owe that fragment.
 Route::Flight* Route::answered(Stream& stream, const Header& header, Time now) {
-  stream.heard = heard_ = now;
   const auto found = stream.flights.find({header.number, header.position});
   if (found == stream.flights.end()) return nullptr;
   Flight& flight = found->second;
@@ -141,6 +140,7 @@ Route::Flight* Route::answered(Stream& stream, const Header& header, Time now) {
   if (!fits && header.kind != Header::kRefusal) throw Error(KVS_INVALID, "its answer does not fit the get");
   if (std::exchange(flight.read->is_waiting, false)) {
     ++reads_owed_;
+    heard_ = now;
     stream.owe(flight.owed = flight.fragment.size, now);
     enqueue(flight.read);
     if (header.kind == Header::kBytes) deal(now);
@@ -161,6 +161,7 @@ void Route::take_answer(size_t index, const Header& header, std::string_view dat
   // A later version may have more kinds.
   if (header.kind != Header::kPlaces && header.kind != Header::kRefusal) return;
   Stream& stream = streams_[index];
+  stream.heard = heard_ = now;
   if (answered(stream, header, now) == nullptr) return;
   header.kind == Header::kPlaces ? read_places(stream, header, data, now)
                                  : end(*land(stream, header).read, Landed::State::kRefused);
@@ -178,11 +179,13 @@ const Landing* Route::begin_writing(size_t index, const Header& header, bool is_
   return &stream.writing->landing;
 }
 
-void Route::end_writing(size_t index, const Header& header, std::optional<Landing::Sums> sums) {
+void Route::end_writing(size_t index, const Header& header, bool has_moved, std::optional<Landing::Sums> sums) {
   const bool has_failed = sums && fault("read.fragment");
   const std::lock_guard lock(mutex_);
   Stream& stream = streams_[index];
+  if (has_moved) stream.heard = heard_ = Clock::now();
   const std::shared_ptr<Read> read = std::exchange(stream.writing, nullptr);
+  if (!read) return;
   --read->writers;
   if (has_failed) end(*read, Landed::State::kBroken);
   if (read->state != Landed::State::kRunning) return report(*read);

@@ -53,8 +53,8 @@ class Route : public std::enable_shared_from_this<Route> {
   void take_answer(size_t index, const Header& header, std::string_view data);
   // Null if the fragment is not wanted. Otherwise its ranges may be written until the next call for this stream.
   const Landing* begin_writing(size_t index, const Header& header, bool is_unwanted);
-  // The fragment is whole if there are sums.
-  void end_writing(size_t index, const Header& header, std::optional<Landing::Sums> sums);
+  // Follows every begin_writing(). The fragment is whole if there are sums.
+  void end_writing(size_t index, const Header& header, bool has_moved, std::optional<Landing::Sums> sums);
   void stream_lost(size_t index, std::string_view cause);
 
  private:
@@ -145,6 +145,7 @@ class Route : public std::enable_shared_from_this<Route> {
   size_t reads_owed_ = 0;           // Those that do not wait.
   Time heard_;
   Waker watchdog_;
+  Time watch_due_ = Actor::kWhenWoken;
   enum class Watching { kNothing, kStalls, kProgress } watching_ = Watching::kNothing;
 };
 

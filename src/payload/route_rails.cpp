@@ -109,6 +109,8 @@ void Route::close_rail(Rail& rail, Time retry_at) {
 // Call after rails have closed.
 void Route::check_rails(Time now) {
   if (rails_.empty() || !shared_.are_cards_ready() || std::ranges::any_of(rails_, &Rail::is_alive)) return;
+  // These come back as soon as a stream is open.
+  if (std::ranges::any_of(rails_, [&](const Rail& rail) { return rail.is_due(now); })) return;
   if (mode_ != Mode::kOneSided) return do_without_rails("UCX finds no path to its ports", now);
   trouble_ = "its one-sided reads failed";
   shut();

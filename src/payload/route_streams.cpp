@@ -109,6 +109,7 @@ void Route::stream_lost(size_t index, std::string_view cause) {
   if (is_closed_) return;
   trouble_ = fmt::format("the stream to {} failed: {}", paths_[lost.path].to.host(), cause);
   for (const auto& [key, flight] : lost.flights) give_back(flight);
+  if (reads_owed_ == 0) heard_ = now;
   for (Rail& rail : rails_) {
     if (rail.stream == index && rail.is_alive()) close_rail(rail, now);
   }
@@ -116,7 +117,6 @@ void Route::stream_lost(size_t index, std::string_view cause) {
   if (reads_.empty() && std::ranges::none_of(streams_, &Stream::is_alive)) return shut();
   if (reads_.empty() && rails_.empty()) return;
   deal(now);
-  check_rails(now);
 }
 
 // A path that is quiet gives way to another, and early enough for that one to deliver in time.
@@ -141,12 +141,27 @@ void Route::drop_stalled_streams(Time now) {
     }
     has_dropped = true;
   }
+  // One connection can be lost alone, as on a bad member of a bond.
+  for (Stream& quiet : streams_) {
+    if (quiet.state != State::kOpen || quiet.owed == 0 || now - quiet.heard < stall_ / 2 || heard_ <= quiet.heard)
+      continue;
+    if (std::ranges::count(streams_, State::kOpen, &Stream::state) == 1) break;
+    quiet.state = State::kClosing;
+    quiet.waker();
+  }
   if (has_dropped) deal(now);
 }
 
 Actor::Next Route::watch() {
   const Time now = Clock::now();
   const std::lock_guard lock(mutex_);
+  // What came while this process was paused has not been looked at yet.
+  if (watch_due_ != Actor::kWhenWoken && now - watch_due_ > stall_ / kChecksInAStall) {
+    const auto forgive = [&](Time& heard) { heard = std::min(now, heard + (now - watch_due_)); };
+    forgive(heard_);
+    for (Stream& stream : streams_) forgive(stream.heard);
+    for (Rail& rail : rails_) forgive(rail.heard);
+  }
   bool has_progress = false;
   for (const auto& [transfer, read] : reads_) {
     if (read->state != Landed::State::kRunning || read->landing.checksums.empty()) continue;
@@ -172,8 +187,8 @@ Actor::Next Route::watch() {
   // It goes on for a while after the last read, so that a run of small reads need not wake it for each.
   const bool is_idle = reads_.empty() && now - heard_ > stall_ / kChecksInAStall;
   watching_ = has_progress ? Watching::kProgress : is_idle ? Watching::kNothing : Watching::kStalls;
-  return is_idle ? Actor::kWhenWoken
-                 : now + (has_progress ? kReportInterval : std::max(Millis(1), stall_ / kChecksInAStall));
+  return watch_due_ = is_idle ? Actor::kWhenWoken
+                              : now + (has_progress ? kReportInterval : std::max(Millis(1), stall_ / kChecksInAStall));
 }
 
 }  // namespace kvside::payload

@@ -92,7 +92,8 @@ void Sender::handle(const Header& header, const std::string& data) {
 void Sender::take_get(const Header& header) {
   if (++gets_ > kGetsMax) throw Error(KVS_LIMIT, "it asks for too many fragments");
   Get get{header, serves_.find(header.number, waker)};
-  const auto earlier = std::ranges::find_if(waiting_, [&](const auto& gets) { return gets.front().serve == get.serve; });
+  const auto earlier =
+      std::ranges::find_if(waiting_, [&](const auto& gets) { return gets.front().serve == get.serve; });
   if (earlier != waiting_.end()) return earlier->push_back(std::move(get));
   if (get.serve && get.serve->state == Serve::State::kAsked) return waiting_.push_back({std::move(get)});
   ready_.push_back(std::move(get));
@@ -134,11 +135,11 @@ void Sender::prepare_answers() {
 
 // Nothing if the get is to be refused.
 std::optional<std::vector<std::string_view>> Sender::bytes_of(const Get& get) const {
-  static std::array<char, kFragmentBytes> zeros;
+  static std::array<char, kFragmentBytesMax> zeros;
   const std::span<char> arena = shared_.settings.arena;
   const Fragment fragment{get.header.position, get.header.size};
   const bool is_one_sided = (get.header.flags & Header::kOneSided) != 0;
-  if (fragment.size > kFragmentBytes) return std::nullopt;
+  if (fragment.size > kFragmentBytesMax) return std::nullopt;
   if (is_one_sided ? shared_.cards.empty() : shared_.settings.devices.is_one_sided_only()) return std::nullopt;
 
   std::vector<std::string_view> parts;

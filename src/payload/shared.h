@@ -51,6 +51,7 @@ struct Settings {
   Devices devices;
   size_t streams = 1;  // To each peer, and as many threads.
   Millis stall{1000};  // A peer that owes bytes and is quiet for this long counts as broken.
+  bool calls_own_user = false;
 };
 
 struct Shared {
@@ -60,7 +61,8 @@ struct Shared {
 
   const Settings settings;
   std::unique_ptr<Tls> tls;  // Null in a cluster with no key.
-  Connection::Security security{tls.get(), tls&& settings.devices.transport != Transport::kTcp};
+  Connection::Security security{tls.get(), tls&& settings.devices.transport != Transport::kTcp,
+                                settings.calls_own_user};
   Board board{};
   Loops loops{settings.streams};
   std::vector<std::unique_ptr<ucx::Card>> cards{};

@@ -10,7 +10,8 @@
 
 namespace kvside::payload {
 
-constexpr size_t kFragmentBytes = size_t{512} << 10U;
+// A large read has larger fragments, since each costs the kernel a few packets and wake-ups more.
+constexpr size_t kFragmentBytes = size_t{512} << 10U, kFragmentBytesMax = 4 * kFragmentBytes;
 constexpr size_t kReadRequestBytesMax = size_t{2} << 20U;
 constexpr size_t kCardsMax = 64;
 

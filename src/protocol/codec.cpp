@@ -79,7 +79,8 @@ auto fields_of(Request& request) {
                                {"remote", &request.remote},
                                {"optional", &request.optional},
                                {"transport", &request.transport, true},
-                               {"data_bytes", &request.data_bytes}});
+                               {"data_bytes", &request.data_bytes},
+                               {"near", &request.near}});
 }
 
 auto fields_of(Reply& reply) {

@@ -109,6 +109,7 @@ struct Request {
   std::string_view parent;
   bool unchained = false;
   bool optional = false;
+  uint64_t near = 0;  // One more than the NUMA node on which the client wants room.
   std::vector<uint64_t> sizes;
   std::vector<uint64_t> checksums;
 

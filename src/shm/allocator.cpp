@@ -5,16 +5,37 @@
 namespace kvside {
 
 // There is at most one more hole than there are extents.
-Allocator::Allocator(uint64_t capacity, uint32_t slots)
-    : first_hole_(slots), unused_(slots), nodes_(size_t{2} * slots + 1) {
+Allocator::Allocator(uint64_t capacity, uint32_t slots, uint64_t zone_bytes)
+    : first_hole_(slots),
+      unused_(slots),
+      nodes_(size_t{2} * slots + 1),
+      zone_bytes_(zone_bytes),
+      zones_((capacity - 1) / zone_bytes + 1) {
   add_hole(0, capacity, 0);
 }
 
-uint64_t Allocator::allocate(Slot slot, uint64_t size) {
-  const Block hole = find_hole(size);
-  const uint64_t offset = nodes_[hole].offset;
-  carve(hole, slot, offset, size);
-  return offset;
+uint64_t Allocator::allocate(Slot slot, uint64_t size, Zone zone) {
+  for (size_t next = zone < zones_.size() ? zone : turn_++;; ++next) {
+    const auto [hole, offset] = find_place(size, next % zones_.size());
+    if (hole == 0) continue;
+    carve(hole, slot, offset, size);
+    return offset;
+  }
+}
+
+std::pair<Allocator::Block, uint64_t> Allocator::find_place(uint64_t size, size_t zone) const {
+  if (zone >= zones_.size()) return {};
+  if (const Block hole = find_hole(zones_[zone], size)) return {hole, nodes_[hole].offset};
+  const Block hole = zones_[zone].reaching_in;
+  const uint64_t start = zone * zone_bytes_;
+  return {hole != 0 && nodes_[hole].offset + nodes_[hole].size - start >= size ? hole : 0, start};
+}
+
+Allocator::Holes& Allocator::mark_zones(const Node& hole, Block reaching_in) {
+  if (zones_.size() == 1) return zones_.front();
+  const size_t first = hole.offset / zone_bytes_, last = (hole.offset + hole.size - 1) / zone_bytes_;
+  for (size_t zone = first + 1; zone <= last; ++zone) zones_[zone].reaching_in = reaching_in;
+  return zones_[first];
 }
 
 bool Allocator::claim(Slot slot, uint64_t offset, uint64_t size) {
@@ -44,9 +65,10 @@ Allocator::Block Allocator::release(Slot slot) {
 void Allocator::close(Block hole) {
   const Node& node = nodes_[hole];
   const unsigned size_class = class_of(node.size);
-  (node.previous != 0 ? nodes_[node.previous].next : classes_[size_class]) = node.next;
+  Holes& holes = mark_zones(node, 0);
+  (node.previous != 0 ? nodes_[node.previous].next : holes.classes[size_class]) = node.next;
   nodes_[node.next].previous = node.previous;
-  if (classes_[size_class] == 0) filled_[size_class / 64] &= ~(uint64_t{1} << (size_class % 64));
+  if (holes.classes[size_class] == 0) holes.filled[size_class / 64] &= ~(uint64_t{1} << (size_class % 64));
   free_bytes_ -= node.size;
   --holes_;
 }
@@ -54,19 +76,24 @@ void Allocator::close(Block hole) {
 void Allocator::open(Block hole) {
   Node& node = nodes_[hole];
   const unsigned size_class = class_of(node.size);
+  Holes& holes = mark_zones(node, hole);
   node.previous = 0;
-  node.next = std::exchange(classes_[size_class], hole);
+  node.next = std::exchange(holes.classes[size_class], hole);
   nodes_[node.next].previous = hole;
-  filled_[size_class / 64] |= uint64_t{1} << (size_class % 64);
+  holes.filled[size_class / 64] |= uint64_t{1} << (size_class % 64);
   free_bytes_ += node.size;
   ++holes_;
 }
 
 uint64_t Allocator::largest_hole() const {
-  for (size_t word = filled_.size(); word-- > 0;) {
-    if (filled_[word] != 0) return nodes_[classes_[word * 64 + std::bit_width(filled_[word]) - 1]].size;
+  uint64_t largest = 0;
+  for (const Holes& holes : zones_) {
+    size_t word = holes.filled.size() - 1;
+    while (word != 0 && holes.filled[word] == 0) --word;
+    if (holes.filled[word] != 0)
+      largest = std::max(largest, nodes_[holes.classes[word * 64 + std::bit_width(holes.filled[word]) - 1]].size);
   }
-  return 0;
+  return largest;
 }
 
 unsigned Allocator::class_of(uint64_t size) {
@@ -76,12 +103,12 @@ unsigned Allocator::class_of(uint64_t size) {
 
 // The newest hole of the size's own class may fit, which serves a cache of equal objects exactly. Any hole of a
 // higher class does.
-Allocator::Block Allocator::find_hole(uint64_t size) const {
+Allocator::Block Allocator::find_hole(const Holes& holes, uint64_t size) const {
   const unsigned own = class_of(size);
-  if (nodes_[classes_[own]].size >= size) return classes_[own];
+  if (nodes_[holes.classes[own]].size >= size) return holes.classes[own];
   uint64_t mask = ~uint64_t{1} << (own % 64);
-  for (unsigned word = own / 64; word < filled_.size(); ++word, mask = UINT64_MAX) {
-    if (const uint64_t bits = filled_[word] & mask) return classes_[word * 64 + std::countr_zero(bits)];
+  for (unsigned word = own / 64; word < holes.filled.size(); ++word, mask = UINT64_MAX) {
+    if (const uint64_t bits = holes.filled[word] & mask) return holes.classes[word * 64 + std::countr_zero(bits)];
   }
   return 0;
 }

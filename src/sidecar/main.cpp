@@ -100,7 +100,7 @@ bool shrink(CacheDir& directory, Objects& objects) {
 Next serve(const Config& config, const std::optional<Peers::Place>& place, CacheDir& directory, disk::Folders* folders,
            StopSignals& stop, std::optional<Http>& http, Pulse* pulse) {
   Records& records = directory.records();
-  Store store(records, directory.index(), config.eviction, directory.arena());
+  Store store(records, directory.index(), config.eviction, directory.arena(), directory.zones());
   if (shrink(directory, store.objects)) return Next::kStart;
   const Paths& paths = directory.paths();
   zmq::context_t context;

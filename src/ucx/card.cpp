@@ -20,7 +20,7 @@ constexpr uint64_t kLostJoinsMax = 64;
 void Card::start(std::span<char> arena, std::function<void(std::string)> registered) {
   thread_ = std::thread([this, arena, registered = std::move(registered)] {
     pthread_setname_np(pthread_self(), "kvsided-ucx");
-    if (numa_node_ >= 0) numa_run_on_node(numa_node_);
+    if (device_.numa_node >= 0) numa_run_on_node(device_.numa_node);
     try {
       fault("card.register");
       context_.register_arena(arena);
@@ -143,7 +143,7 @@ void Card::sleep() {
   if (!reading_.arm() || !serving_.arm()) return;
   std::array<pollfd, 3> fds{{{has_commands_.fd(), POLLIN, 0}, {reading_.fd(), POLLIN, 0}, {serving_.fd(), POLLIN, 0}}};
   // Over shared memory, nothing wakes a sender that has found the receiver's queue full.
-  poll(fds.data(), fds.size(), reads_.empty() ? -1 : 1);
+  poll(fds.data(), fds.size(), reads_.empty() || device_.is_rdma ? -1 : 1);
   if (fds[0].revents != 0) has_commands_.clear();
 }
 

@@ -30,7 +30,7 @@ class Card {
   // Runs on the card's thread, once nothing more is written.
   using Done = std::function<void(bool has_worked)>;
 
-  Card(const Device& device, Millis stall) : numa_node_(device.numa_node), context_(device, stall) {}
+  Card(const Device& device, Millis stall) : device_(device), context_(device, stall) {}
   Card(const Card&) = delete;
   Card& operator=(const Card&) = delete;
   ~Card();
@@ -68,7 +68,7 @@ class Card {
   bool issue(uint64_t rail, Reads& reads);
   void sleep();
 
-  int numa_node_;
+  Device device_;
   Context context_;
   // UCX would join the two directions between a pair of workers into one connection, which either side could then
   // close under the other.

@@ -142,6 +142,20 @@ TEST(DirectoryTest, AMissAsksNoMorePeersAmong32NodesThanAmong4) {
   }
 }
 
+TEST(DirectoryTest, ALongPrefixComesFromTwoOfItsHolders) {
+  const DirectoryServer server;
+  const Words flags{"--size", "20MiB", "--peer-timeout", "3"}, keys = numbered("k", 128);
+  const Node first(server.url(), flags), second(server.url(), flags), reader(server.url(), flags);
+  for (const Node* holder : {&first, &second}) holder->client->store(keys, 128 * kKiB);
+  for (const Node* node : {&first, &second, &reader}) ASSERT_TRUE(node->settles_among(3));
+  EXPECT_TRUE(eventually([&] {
+    reader.client->flush();
+    const uint64_t before = first.client->stat("bytes_served");
+    return holds_patterns(reader.client->lock(keys), keys, 128 * kKiB) &&
+           first.client->stat("bytes_served") - before == 8 * kMiB;
+  }));
+}
+
 TEST(DirectoryTest, WhatOnlyADiskHoldsIsFoundToo) {
   const DirectoryServer server;
   const Scratch disk;

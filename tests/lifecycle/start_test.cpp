@@ -1,4 +1,8 @@
 // kvsided's settings, and the machines that it starts on.
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -60,7 +64,7 @@ TEST_F(Start, AWrongSettingIsNamedAndLeavesNothingBehind) {
   EXPECT_TRUE(fails(kvsided({"--size", "8GB"}), 2, "8GB"));
   EXPECT_TRUE(fails(kvsided({"--size", "1m", "--peer", "127.0.0.1:1"}), 2, "--listen"));
   EXPECT_TRUE(fails(kvsided({"--size", "1m", "--listen", "127.0.0.1"}), 2, "HOST:PORT"));
-  EXPECT_TRUE(fails(kvsided({"--size", "1m", "--listen", "0.0.0.0:0"}), 2, "--devices"));
+  EXPECT_TRUE(fails(kvsided({"--size", "1m", "--listen", "0.0.0.0:0"}), 2, "--cluster-key"));
   EXPECT_TRUE(fails(kvsided({"--size", "1m", "--listen", "127.0.0.1:0", "--devices", "nil0"}), 2, "nil0"));
   EXPECT_TRUE(fails(kvsided({"--size", "1m", "--transport", "udp"}), 2, "udp"));
   EXPECT_TRUE(fails(kvsided({"--size", "1m", "--transport", "rdma"}), 2, "--listen"));
@@ -218,15 +222,29 @@ TEST_F(Start, ANameThatNeverResolvesHoldsUpNoOtherPeer) {
   EXPECT_EQ(near.stop(), 0);
 }
 
-TEST_F(Start, SpreadsTheArenaOverNumaNodes) {
-  Sidecar sidecar({"--size", "4MiB", "--numa-nodes", "all"}, Sidecar::Start::kLater);
-  sidecar.launch();
-  if (!sidecar.await()) {
-    EXPECT_TRUE(contains(sidecar.process().err(), "--numa-nodes"));
-    GTEST_SKIP() << "needs mbind()";
+TEST_F(Start, PlacesTheArenaWithoutTheCallsThatAContainerLacks) {
+  Process sidecar([&] {
+    std::vector<sock_filter> filter{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
+    for (const uint32_t call : {SYS_mbind, SYS_get_mempolicy, SYS_set_mempolicy, SYS_move_pages}) {
+      filter.insert(filter.end(),
+                    {BPF_JUMP(BPF_JMP | BPF_JEQ, call, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM)});
+    }
+    filter.push_back(BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW));
+    const sock_fprog rules{static_cast<uint16_t>(filter.size()), filter.data()};
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &rules) != 0)
+      return 9;
+    return execl(program("kvsided").c_str(), "kvsided", "--dir", (scratch_ / "cache").c_str(), "--size=4m",
+                 "--numa-nodes=all", nullptr);
+  });
+  ASSERT_TRUE(eventually([&] { return contains(sidecar.err(), "ready in") || !sidecar.running(); }));
+  ASSERT_TRUE(sidecar.running()) << sidecar.err();
+  const Client client(scratch_ / "cache");
+  for (const int node : {0, 999, -1}) {
+    check(kvs_set_numa_node(client.get(), node));
+    client.store({std::to_string(node)}, kKiB);
   }
-  const std::string maps = fmt::format("/proc/{}/numa_maps", sidecar.process().pid());
-  EXPECT_TRUE(contains(run({"grep", "arena", maps}).out, "interleave"));
+  EXPECT_EQ(client.stat("objects"), 3);
+  EXPECT_EQ(kvs_set_numa_node(client.get(), -2), KVS_INVALID);
 }
 
 TEST_F(Start, GivesClientsHugePagesUnlessToldNotTo) {

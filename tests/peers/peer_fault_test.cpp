@@ -209,7 +209,7 @@ TEST_F(PeerFaultTest, ARestartDuringAPullKeepsTheLeaseAndEndsItsTask) {
 }
 
 TEST_F(PeerFaultTest, ASmallPullComesWithTheReplyToItsLock) {
-  if (rig::rdma_device() != nullptr) GTEST_SKIP() << "no payload goes over TCP";
+  if (rig::rdma_device() != nullptr) GTEST_SKIP() << "with RDMA, no payload goes over TCP";
   far_faults_.arm("serve.asked", Fault::kFail, 0, INT64_MAX);
   const Words small = numbered("small", 4), large = numbered("large", 4);
   there_.store(small, 32 * kKiB);
@@ -238,6 +238,43 @@ TEST_F(PeerFaultTest, APeerCannotChangeTheCacheAndMustShareAVersion) {
             kProtocolVersion);
   EXPECT_TRUE(
       contains(std::string(peer.ask({.verb = "hello", .version = 1}).error), "cannot exchange bytes with 0.1.0"));
+}
+
+TEST(PeerRegistration, LocalClientsAreServedWhileUcxRegistersTheArena) {
+  const Port near_port, far_port;
+  Faults faults;
+  faults.arm("card.register", Fault::kHang, 0, 2);
+  const auto with_ucx = [](Words flags) {
+    if (rig::rdma_device() == nullptr) flags.emplace_back("--transport=ucx");
+    return flags;
+  };
+  const Sidecar far(with_ucx(patient_peer_flags("4MiB", far_port, {})), Sidecar::Start::kNow, faults.command());
+  const Sidecar near(with_ucx(patient_peer_flags("4MiB", near_port, {&far_port})), Sidecar::Start::kNow,
+                     faults.command());
+  const Client here(near.dir()), there(far.dir());
+  there.store({"k"}, kMiB);
+  EXPECT_TRUE(there.read("k"));
+  const Lease lease = here.lock({"k"});
+  ASSERT_TRUE(eventually([&] { return here.stat("bytes_reserved") != 0 && faults.fired("card.register") == 2; }));
+  faults.disarm("card.register");
+  EXPECT_TRUE(holds_patterns(lease, {"k"}, kMiB));
+  EXPECT_EQ(report(near, "peers").at("peers").at(0).at("bytes_pulled_rdma"), kMiB);
+}
+
+TEST(PeerSources, APrefixThatTwoPeersHoldComesFromBoth) {
+  const std::array<Port, 3> ports;
+  const Sidecar first(patient_peer_flags("16MiB", ports[0], {})), second(patient_peer_flags("16MiB", ports[1], {}));
+  const Sidecar reader(patient_peer_flags("16MiB", ports[2], {ports.data(), &ports[1]}));
+  const Client client(reader.dir());
+  const Words keys = numbered("k", 8);
+  for (const Sidecar* owner : {&first, &second}) Client(owner->dir()).store(keys, 2 * kMiB);
+  ASSERT_EQ(kvctl(reader, {"link", ports[0].address(), ports[1].address()}).status, 0);
+  EXPECT_TRUE(eventually([&] {
+    client.flush();
+    const uint64_t before = first.stat("bytes_served");
+    EXPECT_TRUE(holds_patterns(client.lock(keys), keys, 2 * kMiB));
+    return first.stat("bytes_served") - before == 8 * kMiB;
+  }));
 }
 
 }  // namespace

@@ -15,9 +15,11 @@ mount -t tmpfs -o size=3g shm /dev/shm
 ip link add v0 mtu 9000 type veth peer name v1 mtu 9000
 ip address add 192.0.2.1/24 dev v0
 ip link add island0 mtu 9000 type veth peer name island1 mtu 9000
-for interface in lo v0 v1 island0 island1; do ip link set $interface up; done
+ip link add w0 mtu 9000 type veth peer name w1 mtu 9000
+for interface in lo v0 v1 w0 w1 island0 island1; do ip link set $interface up; done
 rdma link add rxe0 type rxe netdev v0
 rdma link add rxe1 type rxe netdev island0
+rdma link add rxe2 type rxe netdev w0
 # Within one machine, soft-RoCE delivers UCX's handshake only between link-local addresses.
 export UCX_IB_GID_INDEX=0
 # With this, every sidecar of a test that listens gets --transport rdma, and so refuses to move payload over TCP.

@@ -1,6 +1,7 @@
 // What only shows with an RDMA device. tools/test-rdma runs these, in a machine that has rxe0 on the interface v0,
-// and rxe1 on a network that leads nowhere.
-#include <ucp/api/ucp.h>
+// rxe1 on a network that leads nowhere, rxe2 on a third, and two NUMA nodes.
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
 
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -17,8 +18,8 @@ uint64_t number_in(const std::string& file) {
   if (!(std::ifstream(file) >> number)) throw Error(KVS_SYSTEM, "cannot read {}", file);
   return number;
 }
-uint64_t device_counter(const std::string& name) {
-  return number_in("/sys/class/infiniband/rxe0/ports/1/hw_counters/" + name);
+uint64_t device_counter(const std::string& name, const std::string& device = "rxe0") {
+  return number_in("/sys/class/infiniband/" + device + "/ports/1/hw_counters/" + name);
 }
 uint64_t tcp_bytes() { return number_in("/sys/class/net/lo/statistics/rx_bytes"); }
 
@@ -43,9 +44,10 @@ std::string link_transport(const Sidecar& sidecar) {
 
 // The near sidecar pulls from the far one. UCX gives up on a connection within seconds.
 struct Pair {
-  Pair(const std::string& near_transport, const std::string& far_transport, const std::string& far_device = "rxe0")
+  Pair(const std::string& near_transport, const std::string& far_transport, const std::string& far_device = "rxe0",
+       const std::string& near_device = "rxe0")
       : far(start(far_transport, far_device, far_port, {})),
-        near(start(near_transport, "rxe0", near_port, {&far_port})) {
+        near(start(near_transport, near_device, near_port, {&far_port})) {
     there.store({"k"}, kMiB);
   }
   static Sidecar start(const std::string& transport, const std::string& device, const Port& own,
@@ -70,6 +72,7 @@ TEST(RdmaTest, OneSidedReadsCarryTheBytesAndRegisterNothing) {
 
   const Words keys = numbered("large", 8);
   pair.there.store(keys, 2 * kMiB);
+  ASSERT_TRUE(eventually([&] { return pair.far.stat("leases") == 0; }));
   const nlohmann::json registered{resources(pair.near, "mr"), resources(pair.far, "mr")};
   const uint64_t packets = device_counter("rcvd_pkts"), sends = device_counter("rdma_sends"), tcp = tcp_bytes();
   EXPECT_TRUE(holds_patterns(pair.here.lock(keys), keys, 2 * kMiB));
@@ -132,12 +135,62 @@ TEST(RdmaTest, AnUnlinkDropsThemToo) {
 }
 
 TEST(RdmaTest, AnOwnerDropsTheConnectionOfADeadReader) {
-  if (std::string_view(ucp_get_version_string()).starts_with("1.13.")) GTEST_SKIP() << "needs UCX's keepalives";
   Pair pair("rdma", "rdma");
   ASSERT_TRUE(pair.pulls());
   EXPECT_EQ(connections(pair.far), 1);
   pair.near.stop(SIGKILL);
-  EXPECT_TRUE(eventually([&] { return connections(pair.far) == 0; }, std::chrono::minutes(2)));
+  EXPECT_TRUE(eventually([&] { return connections(pair.far) == 0; }));
+}
+
+TEST(RdmaTest, AThousandReconnectsLeaveNoQueuePairBehind) {
+  const Pair pair("rdma", "rdma");
+  const char* const address = pair.far_port.address().c_str();
+  const auto queue_pairs = [&] { return resources(pair.near, "qp").size() + resources(pair.far, "qp").size(); };
+  ASSERT_TRUE(pair.pulls());
+  const size_t linked = queue_pairs();
+  for (int round = 0; round < 1000; ++round) {
+    check(kvs_unlink(pair.here.get(), &address, 1, 0, 0, nullptr));
+    check(kvs_link(pair.here.get(), &address, 1, 0, nullptr));
+    ASSERT_TRUE(eventually([&] { return contains(pair.here.report("peers"), R"("transport":"rdma")"); })) << round;
+  }
+  pair.here.flush();
+  EXPECT_TRUE(pair.pulls());
+  check(kvs_unlink(pair.here.get(), &address, 1, 0, 0, nullptr));
+  EXPECT_TRUE(eventually([&] { return queue_pairs() == linked - 2; })) << queue_pairs() << " of " << linked;
+}
+
+TEST(RdmaTest, TwoCardsShareThePayloadAndOpenNoPort) {
+  const Pair pair("rdma", "rdma", "rxe0,rxe2", "rxe0,rxe2");
+  ASSERT_TRUE(eventually([&] {
+    return contains(kvctl(pair.near, {"--timeout=60", "doctor"}).out, "over rdma on rxe0:1,rxe2:1");
+  }));
+  const Words keys = numbered("large", 12);
+  pair.there.store(keys, 2 * kMiB);
+  const std::array before{device_counter("rcvd_pkts"), device_counter("rcvd_pkts", "rxe2")};
+  EXPECT_TRUE(holds_patterns(pair.here.lock(keys), keys, 2 * kMiB));
+  const uint64_t first = device_counter("rcvd_pkts") - before[0],
+                 second = device_counter("rcvd_pkts", "rxe2") - before[1];
+  EXPECT_GE(first + second, 24 * kMiB / kPacketBytes);
+  EXPECT_GE(std::min(first, second) * 10, (first + second) * 4) << first << " and " << second;
+  const std::string ports = run({"ss", "-Hltn"}).out;
+  EXPECT_EQ(std::ranges::count(ports, '\n'), 2) << ports;
+}
+
+TEST(RdmaTest, ACardThatLeadsNowhereLeavesThePayloadToTheOther) {
+  const Pair pair("rdma", "rdma", "rxe0,rxe1", "rxe0,rxe2");
+  EXPECT_TRUE(pair.pulls());
+}
+
+TEST(RdmaTest, AClientGetsRoomOnTheNumaNodeThatItAsksFor) {
+  const Sidecar sidecar({"--size", "64MiB", "--numa-nodes", "0-1"});
+  const Client client(sidecar.dir());
+  for (const int wanted : {1, 0, 1, 1, 0}) {
+    check(kvs_set_numa_node(client.get(), wanted));
+    const rig::Reservation room = client.reserve({std::to_string(random_id())}, 4 * kMiB);
+    int node = -1;
+    ASSERT_EQ(syscall(SYS_get_mempolicy, &node, nullptr, 0, room.slots[0].data, MPOL_F_NODE | MPOL_F_ADDR), 0);
+    EXPECT_EQ(node, wanted);
+  }
 }
 
 TEST(RdmaTest, AutoReadsOverTcpFromAPeerWithoutRdmaAndSaysSo) {
@@ -161,8 +214,11 @@ TEST(RdmaTest, ASidecarThatDemandsRdmaMovesNoPayloadOverTcp) {
   const Pair reader("rdma", "tcp"), owner("tcp", "rdma");
   EXPECT_FALSE(reader.pulls());
   EXPECT_FALSE(owner.pulls());
-  EXPECT_TRUE(eventually([&] { return contains(reader.near.process().err(), "--transport rdma"); }));
-  EXPECT_TRUE(eventually([&] { return contains(owner.far.process().err(), "--transport rdma"); }));
+  EXPECT_TRUE(
+      eventually([&] { return contains(reader.near.process().err(), "--transport tcp and this sidecar rdma"); }));
+  EXPECT_TRUE(
+      eventually([&] { return contains(owner.near.process().err(), "--transport rdma and this sidecar tcp"); }));
+  EXPECT_FALSE(Pair("auto", "rdma", "rxe1").pulls());
   EXPECT_LT(tcp_bytes() - before, 256 * kKiB);
 }
 

@@ -169,5 +169,38 @@ TEST_P(LongChain, KeepsItsStartInMemoryAndAllOfItWithADisk) {
     ASSERT_EQ(ranks[0].read(key), pattern(key, kBlock)) << key;
 }
 
+TEST(Zones, TwoWritersGetRoomOnTheirOwnNodesAlsoInAFullArena) {
+  constexpr uint64_t kObject = 4096, kObjects = 8192, kBytes = kObjects * kObject;
+  BareStore store(kBytes, 2 * kObjects);
+  store.restart(kBytes, {}, {{3, 5}, kBytes / 2});
+  const std::array spaces{store->namespaces.open("a", ""), store->namespaces.open("b", "")};
+  std::mt19937_64 random(1);
+  uint64_t stored = 0, near = 0;
+  const auto put = [&](size_t writer, uint64_t numa_node) {
+    const rig::Words keys = rig::numbered(std::to_string(random()), 1 + random() % 32);
+    store->place_near(spaces.at(writer), numa_node);
+    store.put(spaces.at(writer), keys, kObject);
+    for (const std::string& key : keys)
+      near += store->objects[store->find(spaces.at(writer), key)].offset / (kBytes / 2) == writer ? 1 : 0;
+    stored += keys.size();
+  };
+  for (size_t turn = 0; stored < kObjects * 3 / 4; ++turn) put(turn % 2, turn % 2 == 0 ? 3 : 5);
+  EXPECT_EQ(near, stored);
+  while (stored < 10 * kObjects) {
+    const size_t writer = random() % 2;
+    put(writer, writer == 0 ? 3 : 5);
+  }
+  EXPECT_GT(near, stored * 8 / 10);
+  EXPECT_LE(store->objects.bytes_free(), kBytes / 64 + kObject);
+
+  // One writer alone gets the whole arena, and so does one object.
+  store->objects.flush(spaces[1]);
+  while (store->objects.sweep()) continue;
+  while (stored < 12 * kObjects) put(0, 3);
+  EXPECT_LE(store->objects.bytes_free(), kBytes / 64 + kObject);
+  store.put(spaces[0], {"whole"}, kBytes);
+  EXPECT_NE(store->find(spaces[0], "whole"), kNoSlot);
+}
+
 }  // namespace
 }  // namespace kvside::test::placement

@@ -20,13 +20,13 @@ class BareStore {
   }
 
   // Forgets all but the records, as a kill does.
-  void restart(uint64_t arena_bytes, std::span<char> arena = {}) {
+  void restart(uint64_t arena_bytes, std::span<char> arena = {}, const Zones& zones = {}) {
     store_.reset();
     index_.reset();
     records_.emplace(open_file(scratch_ / "records", O_RDWR), arena_bytes, max_objects_, 1);
     index_.emplace(open_file(scratch_ / "index", O_RDWR | O_CREAT | O_TRUNC), records_->objects.all(),
                    records_->objects.count(), 1);
-    store_.emplace(*records_, *index_, policy_, arena);
+    store_.emplace(*records_, *index_, policy_, arena, zones);
   }
 
   Store* operator->() { return &*store_; }

@@ -130,6 +130,10 @@ int kvside::device::launch_kernel(const Job& job, Direction direction, void* str
 }
 
 const char* cudaGetErrorString(cudaError_t /*error*/) { return "a simulated error"; }
+cudaError_t cudaDeviceGetPCIBusId(char* id, int size, int /*device*/) {
+  id[std::string_view("FFFF:FF:FF.0").copy(id, size - 1)] = '\0';
+  return cudaSuccess;
+}
 cudaError_t cudaSetDevice(int device) {
   has_chosen_gpu = true;
   return device == 0 ? cudaSuccess : cudaErrorInvalidDevice;

@@ -9,8 +9,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PIP_ARGUMENTS = {
     "mooncake": ["mooncake-transfer-engine-non-cuda==0.3.13.post1"],
     "datasystem": ["openyuanrong-datasystem==0.8.1"],
-    "lmcache": ["lmcache[nixl]==0.5.6"],
-    "nixl": ["--no-deps", "nixl==1.5.1", "nixl-cu12==1.5.1", "numpy==2.4.6"],  # It asks for torch, and needs none.
+    "lmcache": ["lmcache[nixl]==0.5.7.post1"],
+    "nixl": ["--no-deps", "nixl==1.5.2", "nixl-cu12==1.5.2", "numpy==2.4.6"],  # It asks for torch, and needs none.
     "valkey": ["valkey==6.2.0", "libvalkey==4.2.1"],
     "plot": ["matplotlib==3.11.2"],
 }

@@ -23,7 +23,10 @@ class System:
 
 STORE = "start idle memory lookup lock crowd copy pull trace"
 OURS = System("kvside", "kvside", "kvside", STORE)
+# With a cluster key, this is the default. It is shown, and has no target here, since no rival encrypts.
+ENCRYPTED = System("kvside-encrypted", "kvside, encrypted", "kvside", "pull")
 RIVALS = (
+    ENCRYPTED,
     System("mooncake", "Mooncake, embedded", "mooncake", STORE, can_freeze=False),
     System("mooncake-daemon", "Mooncake, daemon", "mooncake", STORE, can_freeze=False),
     System("datasystem", "datasystem", "datasystem", STORE),

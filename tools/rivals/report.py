@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .plan import OURS, RIVALS, ROWS, Figures, Row, System
+from .plan import ENCRYPTED, OURS, RIVALS, ROWS, Figures, Row, System
 
 JUDGED_UNITS = ("µs", "GB/s", "requests/s")
 # How many times faster than the best rival kvside must be. In other rows of those units it must lead or tie.
@@ -18,8 +18,9 @@ FACTORS = {"lookup-128": 5, "lookup-2048": 5, "lock-128": 2, "lock-2048": 5, "pu
 # These rivals have a factor of their own, in the rows that match. Mooncake's one-key lock is a bare round trip.
 EXCEPTIONS = {
     "lock-1": {"mooncake": 1 / 1.3},
-    "pull-.*": {"nixl": 2, "nixl-tuned": 0.8, "valkey-bare": 0.8},
+    "pull-2MiB": {"nixl-tuned": 1.2},
 }
+NO_TIES = ("pull-64KiB", "pull-32MiB")
 TITLES = {system.name: system.title for system in (OURS, *RIVALS)}
 BEGIN, END = "<!-- tools/compare --write replaces the text from here -->\n", "<!-- to here -->"
 _started = time.monotonic()
@@ -49,10 +50,12 @@ class Verdict:
 
     @property
     def is_met(self) -> bool:
+        if self.row.name in NO_TIES:
+            return self.spread[0] > 1
         return self.speedup >= (self.factor or 1) or self.is_tie
 
     def cells(self) -> list[str]:
-        target = f"{self.factor:.2g}×" if self.factor else "lead or tie"
+        target = f"{self.factor:.2g}×" if self.factor else "lead" if self.row.name in NO_TIES else "lead or tie"
         outcome = "**missed**" if not self.is_met else "met, a tie" if self.is_tie else "met"
         spread = " to ".join(map(number, self.spread))
         return [self.row.title, TITLES[self.rival], target, f"{number(self.speedup)}×", spread, outcome]
@@ -65,7 +68,8 @@ def verdicts_on(row: Row, figures: dict[str, list[float]]) -> Iterator[Verdict]:
         return Verdict(row, rival, factor, median, (low, high))
 
     apart = next((factors for pattern, factors in EXCEPTIONS.items() if re.fullmatch(pattern, row.name)), {})
-    if rest := [against(name, FACTORS.get(row.name)) for name in figures if name != OURS.name and name not in apart]:
+    unjudged = {OURS.name, ENCRYPTED.name, *apart}
+    if rest := [against(name, FACTORS.get(row.name)) for name in figures if name not in unjudged]:
         yield min(rest, key=lambda verdict: (verdict.is_met, verdict.speedup))
     yield from (against(name, factor) for name, factor in apart.items() if name in figures)
 
@@ -104,7 +108,8 @@ def render(figures: Figures, systems: list[System], verdicts: list[Verdict], rou
     return (
         f"Median of {rounds} rounds, ± half the range between the quartiles, on {machine}.\n"
         f"The trace is the first {trace}.\n"
-        "Every row sets kvside's Python package beside the rivals' Python clients.\n\n"
+        "Every row sets kvside's Python package beside the rivals' Python clients.\n"
+        "The column kvside pulls in the clear, as the rivals do. With a cluster key, the encrypted pull is the default.\n\n"
         f"{table(lines)}"
     ) + (f"\n{table(targets)}" if verdicts else "")
 

@@ -4,6 +4,7 @@ namespace kvside {
 namespace {
 
 constexpr size_t kPeersForAMiss = 3, kSparePeers = 2, kPeersWithNoDirectory = 8;
+constexpr size_t kPeersSharingAPull = 2;
 constexpr size_t kPlacesInATurn = 512, kRefillBacklogMax = 8192;
 
 }  // namespace
@@ -148,7 +149,10 @@ Leads ClusterIndex::choose(const IndexLookup::Search& search, bool is_chain, Tim
     };
     for (const Address& address : holders.some) {
       if (leads.links.empty()) leads.last_hinted = index;
-      if (leads.links.size() < kPeersForAMiss && std::ranges::none_of(leads.links, has_it)) {
+      // A long prefix comes from several holders at once.
+      const bool shares = search.holders.size() == kObjectsSoughtMax && index == leads.last_hinted &&
+                          leads.links.size() < kPeersSharingAPull;
+      if (shares || (leads.links.size() < kPeersForAMiss && std::ranges::none_of(leads.links, has_it))) {
         add_link(leads.links, address, now);
       } else if (spares.size() < kSparePeers && std::ranges::count(spares, address) == 0 &&
                  std::ranges::count(leads.links, address, [](const auto& link) { return link->address(); }) == 0) {

@@ -55,7 +55,7 @@ Peers::Peers(const Config& config, const Place& place, zmq::context_t& sockets, 
       limits(fetches.store.objects, config.peer_limit_bytes),
       orders(config, fetches.store, removals),
       engine({arena, arena_file, place.devices, std::max<size_t>(config.streams, place.devices.addresses.size()),
-              config.peer_timeout},
+              config.peer_timeout, place.ports.is_for_own_user},
              auth ? auth->secrets() : std::vector<Secret>()),
       listeners(place.ports, engine, reactor),
       context{

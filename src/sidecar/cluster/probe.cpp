@@ -19,7 +19,12 @@ void Probe::link_up(Link& link, Time now) {
 }
 
 void Probe::link_lost(Link& link, kvs_status /*why*/, Time now) {
-  if (&link == link_.get()) fail(KVS_PEER_FAILED, trouble_ = link.trouble(), now);
+  if (&link == link_.get()) give_up(link.trouble(), now);
+}
+
+void Probe::give_up(std::string trouble, Time now) {
+  trouble_ = std::move(trouble);
+  fail(KVS_PEER_FAILED, *trouble_, now);
 }
 
 void Probe::read(Time now) {
@@ -35,14 +40,10 @@ void Probe::landed(const payload::Landed& news, Time now) {
   round_bytes_ += news.checksums.size() * payload::kFragmentBytes;
   if (news.state == State::kRunning) return;
   transfer_ = 0;
-  if (news.state == State::kBroken && !is_stopping()) {
-    bytes_ = 0;
-    return fail(KVS_PEER_FAILED, trouble_ = engine_.trouble(link_->remote()), now);
-  }
+  if (news.state != State::kDone && !is_stopping())
+    return give_up(news.state == State::kBroken ? engine_.trouble(link_->remote()) : "it refused to send", now);
   const double seconds = std::chrono::duration<double>(now - round_began_).count();
   best_bytes_per_second_ = std::max(best_bytes_per_second_, static_cast<double>(round_bytes_) / seconds);
-  if (news.state == State::kRefused && !is_stopping())
-    return fail(KVS_PEER_FAILED, trouble_ = "it refused to send", now);
   if (news.state == State::kDone) link_->transfer_succeeded();
   if (rounds_ < kProbeRounds && !is_stopping()) return read(now);
   settle(0, KVS_OK);
@@ -51,7 +52,8 @@ void Probe::landed(const payload::Landed& news, Time now) {
 
 bool Probe::stop(Time /*now*/) {
   if (transfer_ != 0) return engine_.cancel(transfer_), false;
-  if (bytes_ == 0) return done_({.status = KVS_PEER_FAILED, .error = trouble_}), true;
+  if (trouble_ || bytes_ == 0)
+    return done_({.status = KVS_PEER_FAILED, .error = trouble_.value_or("no bytes came in time")}), true;
   done_({.json = nlohmann::ordered_json{{"transport", engine_.transport(link_->remote())},
                                         {"paths", engine_.paths(link_->remote())},
                                         {"bytes", bytes_},

@@ -19,6 +19,7 @@ class Probe final : public Task {
   void landed(const payload::Landed& news, Time now) override;
 
  private:
+  void give_up(std::string trouble, Time now);
   void read(Time now);
   bool stop(Time now) override;
   [[nodiscard]] std::string waiting_for() const override { return "peer " + link_->address().text(); }
@@ -30,7 +31,7 @@ class Probe final : public Task {
   uint64_t transfer_ = 0, rounds_ = 0, bytes_ = 0, round_bytes_ = 0;
   Time round_began_;
   double best_bytes_per_second_ = 0;
-  std::string trouble_ = "no bytes came in time";
+  std::optional<std::string> trouble_;
 };
 
 }  // namespace kvside

@@ -8,6 +8,9 @@ namespace {
 
 // Each round rules out a source or a copy, or brings objects. So only a faulty peer gets a window this far.
 constexpr size_t kRoundsMax = 4096;
+// A pull of this size or more waits for further peers to answer, for about a quarter of what one peer would take.
+constexpr uint64_t kSharedPullBytes = uint64_t{8} << 20U, kBytesPerMillisecondWaited = uint64_t{16} << 20U;
+constexpr uint64_t kMillisecondsWaitedMax = 20;
 
 }  // namespace
 
@@ -53,6 +56,7 @@ void Window::ask(bool is_alone, Time now) {
   was_alone_ = is_alone;
   is_covered_ = false;
   delivery_.reset();
+  sharing_deadline_.reset();
   asking_deadline_ = now + (goal_.deadline - now) / 2;
   if (goal_.sources.disk) sources_.front()->ask({}, now);
   find_missing();
@@ -142,6 +146,7 @@ bool Window::plan(Time now) {
     if (now < asking_deadline_) return false;
     wanted_.note(KVS_TIMEOUT);
   }
+  if (plan.is_complete && awaits_more_peers(plan, now)) return false;
   for (auto read = plan.reads.rbegin(); read != plan.reads.rend() && !fetches.claims.empty(); ++read) {
     const uint64_t object = identity(wanted_.space_of(read->entry), wanted_.key_of(read->entry));
     if (!fetches.claims.contains(object)) continue;
@@ -151,6 +156,19 @@ bool Window::plan(Time now) {
   delivery_.emplace(wanted_, plan, sources_, now);
   is_covered_ = plan.is_complete && delivery_->has_all_room();
   phase_ = Phase::kReading;
+  return true;
+}
+
+// Peers that hold the same prefix can each send a part.
+bool Window::awaits_more_peers(const Plan& plan, Time now) {
+  uint64_t bytes = 0;
+  for (const auto [entry, offer] : plan.reads)
+    bytes += sources_[offer]->is_local() ? 0 : sources_[offer]->offer[entry].size;
+  if (bytes < kSharedPullBytes || std::ranges::none_of(peers_, &PeerSource::is_asking)) return false;
+  if (!sharing_deadline_)
+    sharing_deadline_ = now + Millis(std::min(1 + bytes / kBytesPerMillisecondWaited, kMillisecondsWaitedMax));
+  if (now >= std::min(*sharing_deadline_, asking_deadline_)) return false;
+  goal_.fetches.jobs.tick_by(*sharing_deadline_);
   return true;
 }
 

@@ -59,6 +59,7 @@ class Window {
   [[nodiscard]] bool has_other_sources() const;
   bool ask_further(Time now);
   bool plan(Time now);
+  bool awaits_more_peers(const Plan& plan, Time now);
   bool commit(bool is_alone, Time now);
   void end_round(bool is_alone, Time now);
   void take_local();
@@ -74,6 +75,7 @@ class Window {
   size_t rounds_ = 0, final_keys_ = 0;
   bool was_alone_ = true, is_covered_ = false;
   Time asking_deadline_;
+  std::optional<Time> sharing_deadline_;
   std::vector<uint32_t> missing_;    // The keys that this round asks peers for.
   std::optional<uint64_t> blocker_;  // An object that this window wants, and that another fetch is pulling.
   std::optional<Delivery> delivery_;

@@ -121,7 +121,7 @@ void add_options(CLI::App& app, Config& config, Texts& texts) {
       ->transform(CLI::IsMember({"learned", "lru"}, CLI::ignore_case));
   app.add_flag("--small-pages", config.small_pages, "Do not ask for transparent huge pages for the arena");
   option("--hugetlbfs", config.hugetlbfs, "DIR", "Keep a new arena on this hugetlbfs mount");
-  option("--numa-nodes", config.numa_nodes, "NODES", "Spread new arena pages over these nodes: 0, 0-1, all");
+  option("--numa-nodes", config.numa_nodes, "NODES", "Give each of these NUMA nodes a part of the arena: 0, 0-1, all");
   option("--lock-wait", texts.lock_wait, "SECONDS", "How long a dying predecessor may take (default: 5)")
       ->check(seconds_from(0, 86400));
   option("--log-level", texts.log_level, "LEVEL", "debug, info (default), warning or error")

@@ -103,6 +103,8 @@ class Jobs {
   void deliver_to_all(const Step& step);
   // Gives the job a tick in a later slice of the loop.
   void wake(uint64_t id);
+  // Every job gets a tick by then.
+  void tick_by(Time time) { poll_.run_by(time); }
   // Stops the hold's job, and leaves the hold.
   void cancel(HoldId hold, Time now);
 

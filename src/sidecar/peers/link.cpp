@@ -165,6 +165,7 @@ bool Link::receive() {
       shared_.listener.check_by(deadline_ = now + shared_.timeout);
       role = parse_role(reply.role).value_or("");
       if (state_ != State::kUp) {
+        if (shared_.engine.settings().calls_own_user) check_own_user(zmq_msg_get(frame->handle(), ZMQ_SRCFD));
         greeted(reply, zmq_msg_gets(frame->handle(), "Peer-Address"), now);
       } else if (reply.incarnation == incarnation_) {
         shared_.listener.link_replied(*this, reply);
@@ -207,10 +208,6 @@ void Link::greeted(const Reply& hello, const char* host, Time now) {
   }
   const uint16_t port = hello.ucx_port != 0 ? hello.ucx_port : address_.port;
   payload::Door door{{host, port}};
-  if (shared_.is_for_own_user && door.address.is_loopback() &&
-      !is_own_socket(door.address.with_port(address_.port)).value_or(false)) {
-    throw Error(KVS_DENIED, "it is another user's; with no --cluster-key, only --insecure takes such a peer");
-  }
   for (const kvs_bytes& further : hello.hosts) {
     if (const auto address = SocketAddress::numeric(std::string(as_view(further)), port))
       door.addresses.push_back(*address);

@@ -59,7 +59,6 @@ class Link {
     uint64_t incarnation;
     Millis timeout;
     payload::Engine& engine;
-    bool is_for_own_user;                   // On loopback, it calls no other user's sidecar.
     std::shared_ptr<const ClusterKey> key;  // Null with no cluster key. A link keeps the key that it was made with.
   };
 

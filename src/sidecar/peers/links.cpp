@@ -20,7 +20,7 @@ Links::Links(const Config& config, Reactor& reactor, uint64_t incarnation, paylo
               incarnation,
               config.peer_timeout,
               engine,
-              keys.empty() && !config.insecure,
+
               keys.empty() ? nullptr : keys.front()} {
   for (const Address& address : config.peers) open(address, Clock::now())->use = Link::Use::kLocks;
 }

@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <numa.h>
-#include <numaif.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
 #include <sys/vfs.h>
@@ -11,10 +9,8 @@
 #include "base/memory.h"
 #include "base/parallel.h"
 #include "shm/hash.h"
+#include "sidecar/startup/numa.h"
 #include "sidecar/startup/permissions.h"
-
-// Replaces libnuma's own, which would add a line to our error.
-void numa_warn(int /*number*/, char* /*format*/, ...) {}  // NOLINT(cert-dcl50-cpp)
 
 namespace kvside {
 namespace {
@@ -260,24 +256,13 @@ void CacheDir::grow_arena(const Fd& file, uint64_t filled) {
   try {
     arena_ = Mapping(file, Access::kWrite);
     arena_file_ = Fd(is_huge ? -1 : fcntl(file.get(), F_DUPFD_CLOEXEC, 0));
-    place_pages();
+    zones_ = plan_zones(config_.numa_nodes, config_.size, kFillPieceBytes);
     fill(in_pages(filled));
   } catch (const Error& error) {
     resize_file(file, in_pages(filled));
     throw Error(error.status(), "{}{}", error.what(), is_huge ? "; is vm.nr_hugepages large enough?" : "");
   }
   fault("start.filled");
-}
-
-void CacheDir::place_pages() const {
-  if (config_.numa_nodes.empty()) return;
-  const std::unique_ptr<bitmask, decltype(&numa_bitmask_free)> nodes(
-      numa_available() == 0 ? numa_parse_nodestring(config_.numa_nodes.c_str()) : nullptr, numa_bitmask_free);
-  if (!nodes)
-    throw Error(KVS_INVALID, "--numa-nodes {:?} names no nodes that this process may use", config_.numa_nodes);
-  if (mbind(arena_.data(), arena_.size(), MPOL_INTERLEAVE, nodes->maskp, nodes->size + 1, 0) != 0) {
-    throw_errno("cannot place the arena on --numa-nodes {:?}", config_.numa_nodes);
-  }
 }
 
 // Unlike fallocate(), which locks the file, page faults run in parallel.
@@ -295,7 +280,9 @@ void CacheDir::fill(uint64_t from) const {
     std::atomic<int> failure = 0;
     parallel_for((end - round + kFillPieceBytes - 1) / kFillPieceBytes, kFillThreadsMax, [&](size_t piece) {
       const uint64_t at = round + piece * kFillPieceBytes;
-      if (!arena_.populate(at, std::min(kFillPieceBytes, end - at), pages)) failure = errno;
+      const uint64_t size = std::min(kFillPieceBytes, end - at);
+      const Placement placement(zones_, at, {arena_.data() + at, size});
+      if (!arena_.populate(at, size, pages)) failure = errno;
     });
     if (failure == EINVAL) throw Error(KVS_SYSTEM, "cannot fill the arena: that needs Linux 5.14 or later");
     if (failure != 0) {

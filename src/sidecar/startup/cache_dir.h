@@ -11,6 +11,7 @@
 #include "shm/index.h"
 #include "shm/records.h"
 #include "sidecar/loop/config.h"
+#include "sidecar/store/store.h"
 
 namespace kvside {
 
@@ -35,6 +36,7 @@ class CacheDir {
   [[nodiscard]] std::span<char> arena() const { return {arena_.data(), records_->arena_bytes()}; }
   // For sendfile(). There is none on hugetlbfs, which lacks that call.
   [[nodiscard]] const Fd& arena_file() const { return arena_file_; }
+  [[nodiscard]] const Zones& zones() const { return zones_; }
   Records& records() { return *records_; }
   Index& index() { return *index_; }
 
@@ -45,7 +47,6 @@ class CacheDir {
   void adopt();
   void check_memory(uint64_t growth) const;
   void grow_arena(const Fd& file, uint64_t filled);
-  void place_pages() const;
   void fill(uint64_t from) const;
 
   const Config& config_;
@@ -54,6 +55,7 @@ class CacheDir {
   bool made_dir_ = false, made_lock_ = false;
   Fd lock_, arena_file_;
   Mapping arena_;
+  Zones zones_;
   std::unique_ptr<Records> records_;
   std::unique_ptr<Index> index_;
   std::jthread prefaulter_;

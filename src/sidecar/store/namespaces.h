@@ -26,6 +26,7 @@ class Namespaces {
     TenantId tenant = kNoTenant;
     uint8_t drives = 0;        // Those of the disk tier that have some of its objects.
     bool is_all_new = false;   // This run's clients have made all its objects. None came from a peer or an earlier run.
+    uint8_t zone = UINT8_MAX;  // Of the arena, where its last writer wanted room.
     uint64_t last_opened = 0;  // In calls of open().
 
     [[nodiscard]] bool is_unused() const { return records == 0 && drives == 0; }

@@ -18,13 +18,14 @@ uint32_t Objects::seal_of(const ObjectRecord& object, NamespaceId space) {
                           offsetof(ObjectRecord, key_bytes) - kFirst + object.key_size});
 }
 
-Objects::Objects(Records& records, Index& index, Namespaces& namespaces, EvictionPolicy policy, std::span<char> arena)
+Objects::Objects(Records& records, Index& index, Namespaces& namespaces, EvictionPolicy policy, std::span<char> arena,
+                 uint64_t zone_bytes)
     : records_(records),
       arena_(arena),
       table_(records.objects),
       index_(index),
       namespaces_(namespaces),
-      allocator_(records.capacity(), table_.all().size()),
+      allocator_(records.capacity(), table_.all().size(), zone_bytes),
       eviction_(table_.all(), policy, records.capacity()),
       expiry_list_(table_.all().size()),
       own_expiries_(table_.all().size()) {
@@ -98,6 +99,8 @@ Slot Objects::reserve(NamespaceId space, std::string_view key, uint64_t size, Sl
     return kNoSlot;
   }
   if (!make_room(extent_bytes(size), for_bytes)) return kNoSlot;
+  const Allocator::Zone zone = namespaces_.usage(namespace_slot(space)).zone;
+  make_room_in(zone, extent_bytes(size), for_bytes);
   const Slot slot = take_slot(for_slot);
   if (slot == kNoSlot) return kNoSlot;
   // Freeing a record can put a smaller hole first in the class of the one that fitted.
@@ -110,7 +113,7 @@ Slot Objects::reserve(NamespaceId space, std::string_view key, uint64_t size, Sl
   object = {.key_size = static_cast<uint8_t>(key.size()),
             .space = namespace_slot(space),
             .serial = object.serial + 1,
-            .offset = allocator_.allocate(slot, extent_bytes(size)),
+            .offset = allocator_.allocate(slot, extent_bytes(size), zone),
             .size = size,
             .chain = spared_chain};
   std::ranges::copy(key, object.key_bytes.begin());

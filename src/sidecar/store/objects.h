@@ -34,7 +34,8 @@ class Objects {
 
   // Rebuilds everything from the records. Once the holds have pinned theirs, call free_orphans().
   // With an empty `arena`, objects have places but no bytes.
-  Objects(Records& records, Index& index, Namespaces& namespaces, EvictionPolicy policy, std::span<char> arena);
+  Objects(Records& records, Index& index, Namespaces& namespaces, EvictionPolicy policy, std::span<char> arena,
+          uint64_t zone_bytes);
   void free_orphans();
 
   const ObjectRecord& operator[](Slot slot) const { return table_[slot]; }
@@ -151,8 +152,10 @@ class Objects {
   Slot victim(Victims victims) { return eviction_.victim(victims.spared_chain, victims.owner); }
   Slot take_slot(Victims victims);
 
-  // These four are in objects_room.cpp. An object that is to move has given up its extent, and another one fits.
+  // These six are in objects_room.cpp. An object that is to move has given up its extent, and another one fits.
   bool make_room(uint64_t bytes, Victims victims);
+  [[nodiscard]] bool wants_room_in(Allocator::Zone zone, uint64_t bytes) const;
+  void make_room_in(Allocator::Zone zone, uint64_t bytes, Victims victims);
   [[nodiscard]] std::optional<Run> find_run(Allocator::Block near, uint64_t bytes, uint64_t smaller_than,
                                             Victims victims) const;
   void clear(Run run);

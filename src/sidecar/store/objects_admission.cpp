@@ -11,7 +11,8 @@ bool Objects::declines(NamespaceId space, const Candidate& candidate) {
   const Tenant& tenant = namespaces_.tenants[id];
   if (tenant.quota_bytes() != 0 && bytes > tenant.quota_bytes()) return false;
   const bool is_at_quota = exceeds_quota(tenant, bytes, 1);
-  if (!is_at_quota && allocator_.fits(bytes) && totals_.records < records_.max_objects()) return false;
+  const bool has_room = allocator_.fits(bytes) && !wants_room_in(namespaces_.usage(namespace_slot(space)).zone, bytes);
+  if (!is_at_quota && has_room && totals_.records < records_.max_objects()) return false;
 
   const Slot slot =
       victim({candidate.parent != kNoSlot ? table_[candidate.parent].chain : 0, is_at_quota ? id : kNoTenant});

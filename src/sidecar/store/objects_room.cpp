@@ -49,6 +49,22 @@ bool Objects::make_room(uint64_t bytes, Victims victims) {
   return has_room;
 }
 
+bool Objects::wants_room_in(Allocator::Zone zone, uint64_t bytes) const {
+  return zone != Allocator::kAnyZone && allocator_.free_bytes() < capacity() / kSlackShare &&
+         !allocator_.fits(bytes, zone);
+}
+
+// The policy does not know the zones. So it evicts ahead of need, and each writer takes the holes in its own zone.
+void Objects::make_room_in(Allocator::Zone zone, uint64_t bytes, Victims victims) {
+  for (uint64_t evicted = 0;
+       victims.owner == kNoTenant && evicted < kSlackFactor * bytes && wants_room_in(zone, bytes);) {
+    const Slot slot = victim(victims);
+    if (slot == kNoSlot) return;
+    evicted += extent_bytes(table_[slot].size);
+    evict(slot);
+  }
+}
+
 // Finds adjacent blocks that span `bytes`, and that may all be evicted.
 std::optional<Objects::Run> Objects::find_run(Allocator::Block near, uint64_t bytes, uint64_t smaller_than,
                                               Victims victims) const {
@@ -107,7 +123,7 @@ void Objects::move(Slot slot) {
   ObjectRecord& object = table_[slot];
   count(object, -1);
   publish(object.state, State::kFree);
-  const uint64_t offset = allocator_.allocate(slot, extent_bytes(object.size));
+  const uint64_t offset = allocator_.allocate(slot, extent_bytes(object.size), namespaces_.usage(object.space).zone);
   if (!arena_.empty()) std::memmove(&arena_[offset], &arena_[object.offset], object.size);
   fault("move.copied");
   object.offset = offset;

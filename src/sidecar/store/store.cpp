@@ -18,8 +18,19 @@ HoldRecord::Description describe(HoldId id, HoldKind kind, size_t ranks, bool un
 
 }  // namespace
 
-Store::Store(Records& records, Index& index, EvictionPolicy policy, std::span<char> arena)
-    : namespaces(records), objects(records, index, namespaces, policy, arena), holds(records, objects), index_(index) {}
+Store::Store(Records& records, Index& index, EvictionPolicy policy, std::span<char> arena, Zones zones)
+    : namespaces(records),
+      objects(records, index, namespaces, policy, arena, zones.bytes),
+      holds(records, objects),
+      index_(index),
+      zones_(std::move(zones)) {}
+
+void Store::place_near(NamespaceId space, uint64_t numa_node) {
+  const auto found = std::ranges::find_if(zones_.numa_nodes, [&](int node) { return std::cmp_equal(node, numa_node); });
+  if (zones_.numa_nodes.size() < 2 || !namespaces.is_live(space)) return;
+  namespaces.usage(namespace_slot(space)).zone =
+      found != zones_.numa_nodes.end() ? found - zones_.numa_nodes.begin() : Allocator::kAnyZone;
+}
 
 std::vector<NamespaceId> Store::open_spaces(const Request& request) {
   check_query(request);

@@ -22,6 +22,12 @@ struct Query {
 // An entry for an object that is not in the arena.
 constexpr Slot kOnDisk = UINT32_MAX;
 
+// Equal parts of the arena, each on a NUMA node.
+struct Zones {
+  std::vector<int> numa_nodes;
+  uint64_t bytes = UINT64_MAX;
+};
+
 struct Batch {
   NamespaceId space;
   Keys keys;
@@ -33,7 +39,10 @@ struct Batch {
 
 class Store {
  public:
-  Store(Records& records, Index& index, EvictionPolicy policy, std::span<char> arena);
+  Store(Records& records, Index& index, EvictionPolicy policy, std::span<char> arena, Zones zones = {});
+
+  // From now on, the namespace's new objects lie on that NUMA node where they can. Any other number means anywhere.
+  void place_near(NamespaceId space, uint64_t numa_node);
 
   // Checks the request's keys too.
   std::vector<NamespaceId> open_spaces(const Request& request);
@@ -112,6 +121,7 @@ class Store {
   bool declines(const Batch& batch, const PinnedEntries& entries, Reserve& progress);
 
   Index& index_;
+  Zones zones_;
 };
 
 // The number of keys that have an entry for every rank.

@@ -41,6 +41,7 @@ Sliced on_reserve(const NodeParts& node, const Request& request, Caller caller) 
                     request.optional};
   PinnedEntries entries(store.holds);
   for (Store::Reserve progress; store.repeated(id, HoldKind::kReservation) == nullptr;) {
+    store.place_near(batch.space, request.near - 1);
     if (store.reserve_slice(batch, entries, progress)) {
       co_await kNextSlice;
       node.sessions.new_hold(request);
@@ -85,7 +86,9 @@ Sliced on_cache(const NodeParts& node, const Request& request, Caller caller) {
     node.sessions.check_holders();
   while (release_ended_sessions(node) || store.holds.unpin_slice()) co_await kNextSlice;
   const HoldId id = node.sessions.new_hold(request);
-  Hold& cache = store.create_cache(id, store.open_spaces(request).front(), request.name, layout, unix_ms());
+  const NamespaceId space = store.open_spaces(request).front();
+  store.place_near(space, request.near - 1);
+  Hold& cache = store.create_cache(id, space, request.name, layout, unix_ms());
   cache.verb = request.verb;
   const std::vector<Extent> extents = store.extents(cache.entries);
   caller.reply({.extents = pack_extents(extents)});

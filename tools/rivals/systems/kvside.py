@@ -1,11 +1,14 @@
-"""kvside with its defaults, through its Python package."""
+"""kvside with a cluster key and its defaults, through its Python package."""
 
+import secrets
 from pathlib import Path
 
 import kvside
 
 from ..adapter import HOST, Client, Cluster, Keys, Slots, flags
+from ..plan import ENCRYPTED
 
+KEY = Path("/dev/shm/cluster.key")
 PORT = 7070
 
 
@@ -48,10 +51,12 @@ class Kvside(Client):
 
 class Servers(Cluster):
     def start(self) -> None:
+        KEY.write_text(secrets.token_hex(32))
         for node in reversed(range(self.stage.nodes)):
             command = ["kvsided", *flags(dir=directory(node), size=self.stage.arena_bytes)]
             if self.stage.nodes > 1:
                 command += flags(listen=f"{HOST}:{PORT + node}", peer=f"{HOST}:{PORT + 1 - node}")
+                command += [f"--cluster-key={KEY}"] + ["--transport=tcp"] * (self.name != ENCRYPTED.name)
             self.launch(command, (directory(node) / "control.sock").exists)
 
     def connect(self, node: int, is_guest: bool = False) -> Client:
