@@ -17,7 +17,7 @@ spec:
       app.kubernetes.io/component: sidecar
   policyTypes: [Ingress]
   ingress:
-    # Requests, and UCX, which cannot guard its own ports.
+    # Requests and payload.
     - from:
         - podSelector:
             matchLabels:
@@ -25,7 +25,7 @@ spec:
               app.kubernetes.io/instance: "engine"
               app.kubernetes.io/component: sidecar
       ports:
-        - {port: 7070, endPort: 7086}
+        - {port: 7070}
     - from:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: "monitoring"}

@@ -157,7 +157,7 @@ Route::Flight Route::land(Stream& stream, const Header& header) {
 void Route::take_answer(size_t index, const Header& header, std::string_view data) {
   const Time now = Clock::now();
   const std::lock_guard lock(mutex_);
-  if (header.kind == Header::kKeys) return take_keys(data, now);
+  if (header.kind == Header::kKeys && &streams_[index] == greeter_) return take_keys(data, now);
   // A later version may have more kinds.
   if (header.kind != Header::kPlaces && header.kind != Header::kRefusal) return;
   Stream& stream = streams_[index];

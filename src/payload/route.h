@@ -90,7 +90,6 @@ class Route : public std::enable_shared_from_this<Route> {
   };
   struct Rail : Carrier {
     size_t card = 0, far_card = 0;
-    size_t stream = 0;  // The owner keeps its end of the rail for as long as this one is open.
   };
 
   // All of these need the lock.
@@ -111,6 +110,7 @@ class Route : public std::enable_shared_from_this<Route> {
   static void send(Stream& stream, const Header& header, std::string_view data = "");
   void drop_stalled_streams(Time now);
   Actor::Next watch();
+  Time close_idle_streams(Time now);
 
   // route_rails.cpp
   void take_keys(std::string_view data, Time now);
@@ -134,6 +134,7 @@ class Route : public std::enable_shared_from_this<Route> {
   bool is_closed_ = false;
   Mode mode_ = shared_.cards.empty() ? Mode::kStreams : Mode::kUnknown;
   std::vector<Stream> streams_;
+  Stream* greeter_ = nullptr;  // The owner's keys, and its ends of the rails, last as long as this stream.
   std::optional<std::vector<ucx::Key>> keys_;
   std::vector<Rail> rails_;
   std::string trouble_;

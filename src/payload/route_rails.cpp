@@ -12,26 +12,28 @@ constexpr int kStallsUntilRailRetry = 30;
 
 // Cards pair up in their order, as the rails of a GPU cluster are cabled.
 void Route::take_keys(std::string_view data, Time now) {
-  if (keys_ || shared_.cards.empty() || is_closed_) return;
+  if (keys_ || is_closed_) return;
   keys_ = unpack_keys(data);
   if (keys_->empty()) return do_without_rails("it has none", now);
-  for (size_t index = 0; index < std::max(keys_->size(), shared_.cards.size()); ++index)
+  for (size_t index = rails_.size(); index < std::max(keys_->size(), shared_.cards.size()); ++index)
     rails_.push_back({{}, index % shared_.cards.size(), index % keys_->size()});
   deal(now);
 }
 
 void Route::join(Time now) {
-  if (rails_.empty() || !shared_.are_cards_ready()) return;
-  const auto stream = std::ranges::find(streams_, State::kOpen, &Stream::state);
-  for (size_t index = 0; index < rails_.size() && stream != streams_.end(); ++index) {
+  if (shared_.cards.empty()) return;
+  if (const auto open = std::ranges::find(streams_, State::kOpen, &Stream::state);
+      greeter_ == nullptr && open != streams_.end())
+    send(*(greeter_ = &*open), {.kind = Header::kGreeting});
+  if (!keys_ || !shared_.are_cards_ready()) return;
+  for (size_t index = 0; index < rails_.size(); ++index) {
     Rail& rail = rails_[index];
-    if (!rail.is_due(now)) continue;
+    if (!rail.is_due(now) || rail.far_card >= keys_->size()) continue;
     ucx::Card& card = *shared_.cards[rail.card];
     ucx::Join join;
-    rail.id = card.connect(keys_.value()[rail.far_card], join);
+    rail.id = card.connect((*keys_)[rail.far_card], join);
     rail.state = State::kOpening;
-    rail.stream = stream - streams_.begin();
-    send(*stream, {.kind = Header::kJoin, .number = index, .position = rail.far_card}, pack_join(join));
+    send(*greeter_, {.kind = Header::kJoin, .number = index, .position = rail.far_card}, pack_join(join));
     card.probe(rail.id, [self = shared_from_this(), index, id = rail.id](bool has_worked) {
       self->probed(index, id, has_worked);
     });
@@ -101,9 +103,8 @@ void Route::close_rail(Rail& rail, Time retry_at) {
   rail.state = State::kClosed;
   rail.retry_at = retry_at;
   shared_.cards[rail.card]->close(rail.id);
-  Stream& stream = streams_[rail.stream];
-  if (stream.state == State::kOpen)
-    send(stream, {.kind = Header::kLeave, .number = static_cast<uint64_t>(&rail - rails_.data())});
+  if (greeter_->state == State::kOpen)
+    send(*greeter_, {.kind = Header::kLeave, .number = static_cast<uint64_t>(&rail - rails_.data())});
 }
 
 // Call after rails have closed.

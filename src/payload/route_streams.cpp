@@ -8,7 +8,7 @@ namespace {
 
 // A read that has ended is reported at once, and progress this often, since each report wakes three threads.
 constexpr Millis kReportInterval{2};
-constexpr int kChecksInAStall = 12;
+constexpr int kChecksInAStall = 12, kStallsUntilIdle = 30;
 
 }  // namespace
 
@@ -89,7 +89,6 @@ bool Route::take_messages(size_t index, bool is_open, std::string& messages) {
   Stream& stream = streams_[index];
   if (stream.state == State::kOpening && is_open) {
     stream.state = State::kOpen;
-    if (!shared_.cards.empty() && !keys_) send(stream, {.kind = Header::kGreeting});
     deal(Clock::now());
   }
   messages += stream.messages;
@@ -110,12 +109,14 @@ void Route::stream_lost(size_t index, std::string_view cause) {
   trouble_ = fmt::format("the stream to {} failed: {}", paths_[lost.path].to.host(), cause);
   for (const auto& [key, flight] : lost.flights) give_back(flight);
   if (reads_owed_ == 0) heard_ = now;
-  for (Rail& rail : rails_) {
-    if (rail.stream == index && rail.is_alive()) close_rail(rail, now);
+  if (&stream == greeter_) {
+    for (Rail& rail : rails_) close_rail(rail, now);
+    greeter_ = nullptr;
+    keys_.reset();
   }
   // With nothing to read, the next read starts afresh.
   if (reads_.empty() && std::ranges::none_of(streams_, &Stream::is_alive)) return shut();
-  if (reads_.empty() && rails_.empty()) return;
+  if (reads_.empty() && shared_.cards.empty()) return;
   deal(now);
 }
 
@@ -187,8 +188,20 @@ Actor::Next Route::watch() {
   // It goes on for a while after the last read, so that a run of small reads need not wake it for each.
   const bool is_idle = reads_.empty() && now - heard_ > stall_ / kChecksInAStall;
   watching_ = has_progress ? Watching::kProgress : is_idle ? Watching::kNothing : Watching::kStalls;
-  return watch_due_ = is_idle ? Actor::kWhenWoken
-                              : now + (has_progress ? kReportInterval : std::max(Millis(1), stall_ / kChecksInAStall));
+  if (is_idle) return watch_due_ = close_idle_streams(now);
+  return watch_due_ = now + (has_progress ? kReportInterval : std::max(Millis(1), stall_ / kChecksInAStall));
+}
+
+// Each stream has a descriptor, and with TLS a buffer, at both ends. Returns when to call again.
+Time Route::close_idle_streams(Time now) {
+  for (size_t index = 0; index < streams_.size(); ++index) {
+    Stream& stream = streams_[index];
+    if (index == stream.path || is_spare(stream) || !stream.is_alive()) continue;
+    if (now < heard_ + kStallsUntilIdle * stall_) return heard_ + kStallsUntilIdle * stall_;
+    stream.state = State::kClosing;
+    stream.waker();
+  }
+  return Actor::kWhenWoken;
 }
 
 }  // namespace kvside::payload

@@ -101,7 +101,7 @@ void Sender::take_get(const Header& header) {
 
 void Sender::join(const Header& header, std::string_view data) {
   ucx::Join join = unpack_join(data);
-  if (header.number >= kCardsMax || header.position >= shared_.cards.size() || !shared_.are_cards_ready()) {
+  if (header.number >= kCardsMax || header.position >= keys_.size()) {
     throw Error(KVS_INVALID, "it joins a card that is not there");
   }
   leave(header.number);
@@ -118,7 +118,8 @@ void Sender::prepare_answers() {
   messages_.clear();
   if (owes_keys_ && shared_.are_cards_ready()) {
     std::vector<ucx::Key> keys;
-    for (const auto& card : shared_.cards) keys.push_back(card->key());
+    keys_.clear();
+    for (const auto& card : shared_.cards) keys.push_back(*keys_.emplace_back(card->lend_key()));
     append_message(messages_, {.kind = Header::kKeys}, pack_keys(keys));
     owes_keys_ = false;
   }

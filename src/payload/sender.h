@@ -42,6 +42,7 @@ class Sender final : public Actor {
   size_t gets_ = 0;
   std::deque<Get> ready_;
   bool owes_keys_ = false;
+  std::vector<std::shared_ptr<const ucx::Key>> keys_;          // Those that the reader has got.
   std::map<uint64_t, std::pair<ucx::Card*, uint64_t>> rails_;  // By the reader's number. They end with the stream.
   std::string messages_;
   Slices unsent_;

@@ -11,6 +11,7 @@ namespace {
 
 // In the middle of a transfer the thread naps, and is not woken by every completion.
 constexpr std::chrono::microseconds kNap{10}, kTransferGap{300};
+constexpr int kRenewalMs = 1000;
 constexpr size_t kFlightsMax = 1024;
 // Rails whose join never came, since their stream closed first.
 constexpr uint64_t kLostJoinsMax = 64;
@@ -24,7 +25,8 @@ void Card::start(std::span<char> arena, std::function<void(std::string)> registe
     try {
       fault("card.register");
       context_.register_arena(arena);
-      key_ = {reinterpret_cast<uintptr_t>(arena.data()), serving_.address(), context_.packed_rkey()};
+      key_ = std::make_shared<Key>(
+          Key{reinterpret_cast<uintptr_t>(arena.data()), serving_->address(), context_.packed_rkey()});
     } catch (const Error& error) {
       return registered(error.what());
     }
@@ -39,12 +41,17 @@ Card::~Card() {
   if (thread_.joinable()) thread_.join();
 }
 
+std::shared_ptr<const Key> Card::lend_key() {
+  const std::lock_guard lock(mutex_);
+  return key_;
+}
+
 uint64_t Card::connect(const Key& key, Join& join) {
   const uint64_t rail = ++last_id_;
   {
     const std::lock_guard lock(mutex_);
-    join = {++connects_[std::hash<std::string>()(key.worker_address)], reading_.address()};
-    commands_.emplace_back([this, rail, key] { reading_.connect(rail, key); });
+    join = {++connects_[std::hash<std::string>()(key.worker_address)], reading_->address()};
+    commands_.emplace_back([this, rail, key] { reading_->connect(rail, key); });
   }
   has_commands_.raise();
   return rail;
@@ -55,15 +62,15 @@ uint64_t Card::accept(Join join) {
   post([this, rail, join = std::move(join)] {
     uint64_t& made = accepts_[std::hash<std::string>()(join.worker_address)];
     for (const uint64_t end = std::min(join.count, made + kLostJoinsMax); made < end; ++made)
-      serving_.connect(accepted_.emplace(rail, ++last_id_)->second, {.worker_address = join.worker_address});
+      serving_->connect(accepted_.emplace(rail, ++last_id_)->second, {.worker_address = join.worker_address});
   });
   return rail;
 }
 
 void Card::close(uint64_t rail) {
   post([this, rail] {
-    reading_.close(rail);
-    while (const auto endpoint = accepted_.extract(rail)) serving_.close(endpoint.mapped());
+    reading_->close(rail);
+    while (const auto endpoint = accepted_.extract(rail)) serving_->close(endpoint.mapped());
   });
 }
 
@@ -90,7 +97,7 @@ void Card::run() {
     }
     for (const auto& command : commands) command();
     bool active = !commands.empty();
-    for (Worker* worker : {&reading_, &serving_}) active |= worker->progress();
+    for (Worker* worker : {reading_.get(), serving_.get()}) active |= worker->progress();
     for (auto& [rail, reads] : reads_) {
       active |= retire(rail, reads);
       active |= issue(rail, reads);
@@ -103,10 +110,10 @@ void Card::run() {
       Clock::now() - last_active < kTransferGap ? std::this_thread::sleep_for(kNap) : sleep();
     }
   }
-  for (const auto& [rail, reads] : reads_) reading_.close(rail);
+  for (const auto& [rail, reads] : reads_) reading_->close(rail);
   // A batch may own the memory that it reads into.
   const Time deadline = Clock::now() + Millis(200);
-  while (reading_.progress() && Clock::now() < deadline) continue;
+  while (reading_->progress() && Clock::now() < deadline) continue;
 }
 
 bool Card::retire(uint64_t rail, Reads& reads) {
@@ -116,35 +123,62 @@ bool Card::retire(uint64_t rail, Reads& reads) {
     for (; batch.ended < batch.issued; ++batch.ended, reads.flights.pop_front()) {
       const ucs_status_t status = reads.flights.front().status();
       if (status == UCS_INPROGRESS) break;
-      if (status != UCS_OK) reading_.close(rail);
+      if (status != UCS_OK) reading_->close(rail);
       batch.has_failed |= status != UCS_OK;
     }
     const bool is_whole = !batch.has_failed && batch.ended == batch.gets.size();
     // The card may still write after a read has failed. Only the end of a forced close shows that it has stopped.
-    if (!is_whole && (batch.ended < batch.issued || reading_.is_open(rail) || reading_.is_closing(rail))) break;
+    if (!is_whole && (batch.ended < batch.issued || reading_->is_open(rail) || reading_->is_closing(rail))) break;
     batch.done(is_whole);
   }
   return reads.flights.size() + reads.batches.size() != before;
 }
 
 bool Card::issue(uint64_t rail, Reads& reads) {
-  if (!reading_.is_open(rail)) return false;
+  if (!reading_->is_open(rail)) return false;
   const size_t before = reads.flights.size();
   for (Batch& batch : reads.batches) {
     for (; batch.issued < batch.gets.size() && reads.flights.size() < kFlightsMax; ++batch.issued) {
       const Get& get = batch.gets[batch.issued];
-      reads.flights.push_back(reading_.get(rail, get.from, get.to, get.size));
+      reads.flights.push_back(reading_->get(rail, get.from, get.to, get.size));
     }
   }
   return reads.flights.size() != before;
 }
 
 void Card::sleep() {
-  if (!reading_.arm() || !serving_.arm()) return;
-  std::array<pollfd, 3> fds{{{has_commands_.fd(), POLLIN, 0}, {reading_.fd(), POLLIN, 0}, {serving_.fd(), POLLIN, 0}}};
+  if (!reading_->arm() || !serving_->arm()) return;
+  std::array<pollfd, 3> fds{
+      {{has_commands_.fd(), POLLIN, 0}, {reading_->fd(), POLLIN, 0}, {serving_->fd(), POLLIN, 0}}};
   // Over shared memory, nothing wakes a sender that has found the receiver's queue full.
-  poll(fds.data(), fds.size(), reads_.empty() || device_.is_rdma ? -1 : 1);
+  const int timeout = !reads_.empty()                                ? (device_.is_rdma ? -1 : 1)
+                      : reading_->is_spent() || serving_->is_spent() ? kRenewalMs
+                                                                     : -1;
+  if (poll(fds.data(), fds.size(), timeout) == 0 && timeout == kRenewalMs) renew_workers();
   if (fds[0].revents != 0) has_commands_.clear();
+}
+
+// Only a worker's end gives its buffers back, and the queue pairs of a device that never reports their last completion.
+void Card::renew_workers() {
+  for (std::unique_ptr<Worker>* worker : {&reading_, &serving_}) {
+    if (!(*worker)->is_spent()) continue;
+    (*worker)->keep();
+    std::unique_ptr<Worker> other;
+    try {
+      other = std::make_unique<Worker>(context_);
+    } catch (const Error&) {
+      continue;
+    }
+    const std::lock_guard lock(mutex_);
+    if (!commands_.empty() || (worker == &serving_ && key_.use_count() != 1)) continue;
+    worker->swap(other);
+    if (worker == &reading_) {
+      connects_.clear();
+    } else {
+      accepts_.clear();
+      key_ = std::make_shared<Key>(Key{key_->arena_address, serving_->address(), key_->rkey});
+    }
+  }
 }
 
 }  // namespace kvside::ucx

@@ -39,7 +39,8 @@ class Card {
   void start(std::span<char> arena, std::function<void(std::string)> registered);
   // The other calls need this.
   [[nodiscard]] bool is_ready() const { return is_ready_; }
-  [[nodiscard]] const Key& key() const { return key_; }
+  // The key is good for as long as the caller keeps it.
+  std::shared_ptr<const Key> lend_key();
 
   // These two return the rail.
   uint64_t connect(const Key& key, Join& join);
@@ -67,13 +68,13 @@ class Card {
   bool retire(uint64_t rail, Reads& reads);
   bool issue(uint64_t rail, Reads& reads);
   void sleep();
+  void renew_workers();
 
   Device device_;
   Context context_;
   // UCX would join the two directions between a pair of workers into one connection, which either side could then
   // close under the other.
-  Worker reading_{context_}, serving_{context_};
-  Key key_;
+  std::unique_ptr<Worker> reading_ = std::make_unique<Worker>(context_), serving_ = std::make_unique<Worker>(context_);
   std::atomic<bool> is_ready_ = false;
   std::atomic<uint64_t> last_id_ = 0;
   std::map<uint64_t, Reads> reads_;
@@ -82,7 +83,8 @@ class Card {
   char probed_ = 0;
   bool is_stopping_ = false;
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // Also for replacing a worker.
+  std::shared_ptr<const Key> key_;
   std::map<size_t, uint64_t> connects_;  // By the hash of an owner's address.
   std::vector<std::function<void()>> commands_;
   Signal has_commands_;

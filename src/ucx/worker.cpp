@@ -36,6 +36,7 @@ void Worker::connect(uint64_t id, const Key& key) {
                                                    worker.failed_.push_back(found->second);
                                                },
                                                this}};
+  was_used_ = true;
   ucp_ep_h handle = nullptr;
   if (ucp_ep_create(worker_.get(), &params, &handle) != UCS_OK) return;
   Endpoint& endpoint = endpoints_[id] = {handle, key.arena_address};

@@ -52,6 +52,10 @@ class Worker {
   void close(uint64_t id);
   [[nodiscard]] bool is_open(uint64_t id) const { return endpoints_.contains(id); }
   [[nodiscard]] bool is_closing(uint64_t id) const { return closing_.contains(id); }
+  // It has had endpoints, and all have closed.
+  [[nodiscard]] bool is_spent() const { return was_used_ && endpoints_.empty() && closing_.empty(); }
+  // It is not spent again before its next endpoint has closed.
+  void keep() { was_used_ = false; }
   // Needs an open endpoint. `from` is an offset in the other arena.
   Operation get(uint64_t id, uint64_t from, char* to, uint64_t size);
 
@@ -76,6 +80,7 @@ class Worker {
   // UCX forbids closing an endpoint inside its callbacks, so they only leave a note.
   std::vector<uint64_t> failed_;
   int fd_ = -1;
+  bool was_used_ = false;
   std::unique_ptr<ucp_worker, decltype(&ucp_worker_destroy)> worker_{nullptr, ucp_worker_destroy};
 };
 

@@ -79,10 +79,10 @@ def test_the_limits_follow_the_size(size, flag, memory):
     assert pod_of(IN_POD | {"size": size})["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": memory}
 
 
-def test_ucx_opens_no_port_unless_it_is_asked_for():
+def test_the_payload_is_encrypted_unless_another_transport_is_asked_for():
     for values in {}, IN_POD:
         assert "--transport=curve" in container_of(values)["args"]
-    assert {"--transport=tcp", "--ucx-port=7071"} <= set(container_of({"transport": "tcp"})["args"])
+    assert "--transport=tcp" in container_of({"transport": "tcp"})["args"]
 
 
 def test_each_install_makes_its_own_key():

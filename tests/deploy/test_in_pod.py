@@ -51,8 +51,8 @@ def test_two_pods_pull_from_each_other_through_ports_that_the_policy_admits(clus
         assert reader.engine("kvctl", "get", owner.name) == PAYLOAD
         assert [(row["transport"], row["bytes_pulled"]) for row in links(reader)] == [(transport, len(PAYLOAD))]
 
-    spans = [span for rule in cluster.get("networkpolicy", "engine")["spec"]["ingress"] for span in rule["ports"]]
-    admitted = {port for span in spans for port in range(span["port"], span.get("endPort", span["port"]) + 1)}
+    rules = cluster.get("networkpolicy", "engine")["spec"]["ingress"]
+    admitted = {each["port"] for rule in rules for each in rule["ports"]}
     sockets = [line.split() for line in pods[0].sidecar("cat", "/proc/net/tcp", "/proc/net/tcp6").splitlines()]
     listening = {int(fields[1].partition(":")[2], 16) for fields in sockets if fields[3] == "0A"}
     assert {7070, 7090, 8000} <= listening <= admitted

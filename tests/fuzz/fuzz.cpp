@@ -37,11 +37,6 @@ std::vector<std::string_view> split(std::string_view input) {
   return parts;
 }
 
-// The endpoints of a live link are in pools that UCX maps itself, where LeakSanitizer does not look for pointers.
-// So this hides what UCX allocates; libFuzzer's limit on memory still bounds that.
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
-extern "C" const char* __lsan_default_suppressions() { return "leak:ucs_calloc\nleak:ucs_malloc"; }
-
 // Picks the target, and adds its seeds to the corpus. libFuzzer itself ignores flags with two dashes.
 extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {  // NOLINT(readability-identifier-naming)
   const std::span arguments(*argv, *argc);

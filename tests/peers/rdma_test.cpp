@@ -155,8 +155,12 @@ TEST(RdmaTest, AThousandReconnectsLeaveNoQueuePairBehind) {
   }
   pair.here.flush();
   EXPECT_TRUE(pair.pulls());
+  EXPECT_EQ(connections(pair.near) + connections(pair.far), 2);
   check(kvs_unlink(pair.here.get(), &address, 1, 0, 0, nullptr));
   EXPECT_TRUE(eventually([&] { return queue_pairs() == linked - 2; })) << queue_pairs() << " of " << linked;
+  check(kvs_link(pair.here.get(), &address, 1, 0, nullptr));
+  pair.here.flush();
+  EXPECT_TRUE(pair.pulls());
 }
 
 TEST(RdmaTest, TwoCardsShareThePayloadAndOpenNoPort) {

@@ -15,7 +15,7 @@ overhead: 2GiB
 # The sidecar's CPU request. It gets no limit, since a throttled sidecar delays every engine.
 cpu: 2
 
-# curve, tcp or rdma. The last two are faster, but encrypt nothing, and only the network can guard their ports.
+# curve, tcp or rdma. The last two are faster, but leave the payload in the clear.
 transport: curve
 # More flags of kvsided, with no dashes in front: {eviction: lru, small-pages: true, operator: [ID, ID]}.
 settings: {}

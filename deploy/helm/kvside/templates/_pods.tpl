@@ -42,9 +42,6 @@ args:
   - --peer={{ .Release.Name }}-peers:7070
   - --cluster-key=/etc/kvside-key/cluster.key
   - --transport={{ .Values.transport }}
-  {{- if ne .Values.transport "curve" }}
-  - --ucx-port=7071
-  {{- end }}
   - --http=[$(POD_IP)]:7090
   {{- range $name, $value := .Values.settings }}
   {{- $flag := replace "_" "-" $name }}

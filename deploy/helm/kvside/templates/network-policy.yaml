@@ -9,12 +9,12 @@ spec:
     matchLabels: {{- include "kvside.labels" (list $ "sidecar") | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    # Requests, and UCX, which cannot guard its own ports.
+    # Requests and payload.
     - from:
         - podSelector:
             matchLabels: {{- include "kvside.labels" (list $ "sidecar") | nindent 14 }}
       ports:
-        - {port: 7070, endPort: 7086}
+        - {port: 7070}
     - from:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: {{ toJson .Values.networkPolicy.prometheusNamespace }}}
