@@ -51,7 +51,7 @@ Fragment Landing::take() {
     const auto first = returned_.extract(returned_.begin());
     return {first.key(), first.mapped()};
   }
-  constexpr uint64_t kFragmentsLeast = 16;
+  constexpr uint64_t kFragmentsLeast = 8;
   const uint64_t most =
       std::clamp<uint64_t>(std::bit_floor(size() / kFragmentsLeast), kFragmentBytes, kFragmentBytesMax);
   const Fragment next{taken_, std::min(most, size() - taken_)};
