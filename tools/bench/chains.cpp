@@ -79,7 +79,7 @@ double Stocked::time_put() {
 Buffer::Buffer(size_t bytes) {
   resize_file(file_, bytes);
   mapping_ = Mapping(file_, Access::kWrite);
-  if (!mapping_.populate(0, bytes, Pages::kHuge)) {
+  if (madvise(data(), bytes, MADV_DOFORK) != 0 || !mapping_.populate(0, bytes, Pages::kHuge)) {
     throw_errno("cannot get a buffer of {} bytes", bytes);
   }
 }

@@ -60,7 +60,7 @@ class Stocked {
   uint64_t stored_ = 0;
 };
 
-// Touched memory, with the same kind of pages as an arena.
+// Touched memory, which forked children share. It has the same kind of pages as an arena.
 class Buffer {
  public:
   explicit Buffer(size_t bytes);

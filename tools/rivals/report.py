@@ -109,7 +109,8 @@ def render(figures: Figures, systems: list[System], verdicts: list[Verdict], rou
         f"Median of {rounds} rounds, ± half the range between the quartiles, on {machine}.\n"
         f"The trace is the first {trace}.\n"
         "Every row sets kvside's Python package beside the rivals' Python clients.\n"
-        "The column kvside pulls in the clear, as the rivals do. With a cluster key, the encrypted pull is the default.\n\n"
+        "The column kvside has `--transport tcp`, in the clear as the rivals are.\n"
+        "With a cluster key, the encrypted pull is the default.\n\n"
         f"{table(lines)}"
     ) + (f"\n{table(targets)}" if verdicts else "")
 

@@ -1,4 +1,4 @@
-"""kvside with a cluster key and its defaults, through its Python package."""
+"""kvside with its defaults, through its Python package."""
 
 import secrets
 from pathlib import Path
@@ -56,7 +56,7 @@ class Servers(Cluster):
             command = ["kvsided", *flags(dir=directory(node), size=self.stage.arena_bytes)]
             if self.stage.nodes > 1:
                 command += flags(listen=f"{HOST}:{PORT + node}", peer=f"{HOST}:{PORT + 1 - node}")
-                command += [f"--cluster-key={KEY}"] + ["--transport=tcp"] * (self.name != ENCRYPTED.name)
+                command += [f"--cluster-key={KEY}" if self.name == ENCRYPTED.name else "--transport=tcp"]
             self.launch(command, (directory(node) / "control.sock").exists)
 
     def connect(self, node: int, is_guest: bool = False) -> Client:

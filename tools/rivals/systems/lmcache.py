@@ -61,7 +61,7 @@ class Engine(Client):
             self.rpc.end_session(self.session).result(WAIT_SECONDS)
         self.session = f"{os.getpid()}-{next(requests)}"
         model = str(self.model(size))
-        return types.IPCCacheServerKey(model, 1, 0, tuple(ids), 0, len(ids), self.session, num_kv_readers=1)
+        return types.IPCCacheServerKey.from_token_ids(model, 1, 0, ids, 0, len(ids), self.session, num_kv_readers=1)
 
     def slots(self, reply: Any, size: int) -> list[memoryview]:
         return [self.arena[slot["offset"] : slot["offset"] + size] for slot in reply.context["slots"]]
