@@ -82,7 +82,8 @@ void TlsSession::check_wait(int result) const {
   const int error = SSL_get_error(ssl_.get(), result);
   if (error == SSL_ERROR_WANT_READ || error == SSL_ERROR_WANT_WRITE) return;
   // While OpenSSL 3.0 changes the key, it does not notice that our own buffer has to wait.
-  if (error == SSL_ERROR_SYSCALL && SSL_want_write(ssl_.get()) && BIO_should_retry(SSL_get_wbio(ssl_.get())) != 0) return;
+  if (error == SSL_ERROR_SYSCALL && SSL_want_write(ssl_.get()) && BIO_should_retry(SSL_get_wbio(ssl_.get())) != 0)
+    return;
   const std::string reason = openssl_reason();
   if (error == SSL_ERROR_SSL) throw Error(KVS_DENIED, "TLS failed: {}", reason);
   throw Error(KVS_PEER_FAILED, "the connection was closed");

@@ -80,7 +80,11 @@ class Run:
         self.systems = [system for system in chosen if any(job.verb in system.verbs for job in self.jobs)]
         self.pythons = {OURS.adapter: install(OURS.adapter, self.scratch)}
         self.trace = read_trace(options.trace, options.requests, options.rounds + 1)
-        self.pythons |= {system.adapter: install(system.adapter, self.scratch) for system in self.systems if system.adapter != OURS.adapter}
+        self.pythons |= {
+            system.adapter: install(system.adapter, self.scratch)
+            for system in self.systems
+            if system.adapter != OURS.adapter
+        }
         self.figures: Figures = defaultdict(lambda: defaultdict(list))
         (self.scratch / "logs").mkdir(parents=True, exist_ok=True)
 
