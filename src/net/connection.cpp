@@ -134,7 +134,7 @@ size_t Connection::send(std::span<iovec> from, bool has_more) {
   return bytes_moved(sendmsg(fd(), &message, MSG_NOSIGNAL | (has_more ? MSG_MORE : 0)));
 }
 
-size_t Connection::send_file(int file, uint64_t offset, size_t size) {
+size_t Connection::send_file(int file, uint64_t offset, size_t size) const {
   auto position = static_cast<off_t>(offset);
   return bytes_moved(sendfile(fd(), file, &position, size));
 }

@@ -53,7 +53,7 @@ class Connection {
   // The socket counts as readable only once so many bytes have come, which must be sure to.
   void expect(size_t bytes);
   // The kernel reads the file's pages after this has returned.
-  size_t send_file(int file, uint64_t offset, size_t size);
+  [[nodiscard]] size_t send_file(int file, uint64_t offset, size_t size) const;
   [[nodiscard]] bool is_encrypted() const { return security_.encrypts; }
   // Returns whether the kernel has all that was sent.
   bool flush() { return !is_encrypted() || session_->flush(); }

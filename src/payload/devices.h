@@ -24,8 +24,8 @@ bool can_exchange(Transport own, std::string_view theirs);
 // Where a peer's engine is, and what opens it.
 struct Door {
   SocketAddress address;
-  std::vector<SocketAddress> addresses{};  // Of its --devices.
-  Secret secret{};                         // Empty in a cluster with no key.
+  std::vector<SocketAddress> addresses;  // Of its --devices.
+  Secret secret;                         // Empty in a cluster with no key.
 };
 
 std::vector<RdmaPort> usable_ports();
@@ -43,10 +43,10 @@ struct Devices {
   [[nodiscard]] std::vector<NetworkPath> paths_to(const Door& door) const;
 
   Transport transport = Transport::kTcp;  // It is kAuto only if there are cards.
-  std::optional<SocketAddress> listen{};  // Unless that is a wildcard.
-  std::vector<std::string> interfaces{};
-  std::vector<OwnAddress> addresses{};  // One for each interface of --devices, unless `listen` would be the only one.
-  std::vector<ucx::Device> cards{};
+  std::optional<SocketAddress> listen;    // Unless that is a wildcard.
+  std::vector<std::string> interfaces;
+  std::vector<OwnAddress> addresses;  // One for each interface of --devices, unless `listen` would be the only one.
+  std::vector<ucx::Device> cards;
 };
 
 }  // namespace kvside::payload

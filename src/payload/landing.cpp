@@ -61,7 +61,7 @@ Fragment Landing::take() {
 
 void Landing::arrived(Fragment fragment, Sums sums) {
   if (!has_checksums_) return (void)(whole_ += fragment.size);
-  early_.try_emplace(fragment.position, fragment.size, std::move(sums));
+  early_[fragment.position] = {fragment.size, std::move(sums)};
   while (const auto next = early_.extract(whole_)) {
     auto part_sum = next.mapped().second.begin();
     spread_.for_each({whole_, next.mapped().first}, [&](const Spread::Part& part) {

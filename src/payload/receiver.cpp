@@ -4,9 +4,8 @@ namespace kvside::payload {
 namespace {
 
 constexpr size_t kAnswersPerStep = 256;
-// In the middle of a fragment, the thread is not woken by every packet. On a slow link it still sees the bytes come.
+// In the middle of a fragment, the thread is not woken by every packet.
 constexpr uint64_t kBytesPerWake = uint64_t{512} << 10U;
-constexpr Millis kWakeInterval{20};
 
 }  // namespace
 
@@ -21,7 +20,7 @@ Actor::Next Receiver::step() {
     }
     if (receive()) return kAtOnce;
     connection_.expect(std::min(missing_, kBytesPerWake));
-    return missing_ != 0 ? Clock::now() + kWakeInterval : kWhenWoken;
+    return missing_ != 0 ? Clock::now() + wake_interval_ : kWhenWoken;
   } catch (const Error& error) {
     route_->stream_lost(stream_, error.what());
     return std::nullopt;

@@ -7,8 +7,11 @@ namespace kvside::payload {
 // The reader's end of one stream. It sends what the route gives it, and puts the fragments that come in their place.
 class Receiver final : public Actor {
  public:
-  Receiver(std::shared_ptr<Route> route, size_t stream, Connection connection)
-      : route_(std::move(route)), stream_(stream), connection_(std::move(connection)) {}
+  Receiver(std::shared_ptr<Route> route, size_t stream, Connection connection, Millis wake_interval)
+      : route_(std::move(route)),
+        stream_(stream),
+        connection_(std::move(connection)),
+        wake_interval_(std::max(wake_interval, Millis(1))) {}
 
   Next step() override;
 
@@ -20,6 +23,7 @@ class Receiver final : public Actor {
   std::shared_ptr<Route> route_;
   size_t stream_;
   Connection connection_;
+  Millis wake_interval_;  // On a slow link, it still sees the bytes come.
   std::string unsent_;
   Inbox inbox_;
 

@@ -15,15 +15,15 @@ struct Read {
   std::string read_request;   // A probe has none.
   ReadOptions options;
   Landing landing;
-  std::shared_ptr<void> memory{};  // What a probe lands in.
+  std::shared_ptr<void> memory;  // What a probe lands in.
 
   uint64_t sequence = 0;
   Landed::State state = Landed::State::kRunning;
   bool is_waiting = options.may_wait;  // Until the owner has answered, the read asks for one fragment only.
   size_t writers = 0;
-  std::map<size_t, uint64_t> asked_on{};  // The streams' connections that have carried its ask.
+  std::map<size_t, uint64_t> asked_on;  // The streams' connections that have carried its ask.
   // A fragment that failed its checksum is asked for again. A refusal then shows that its source had gone.
-  std::optional<uint64_t> suspect{};
+  std::optional<uint64_t> suspect;
 };
 
 class Route : public std::enable_shared_from_this<Route> {

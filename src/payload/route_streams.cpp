@@ -65,7 +65,8 @@ void Route::dial(Time now) {
         Connection connection(paths_[stream.path], shared_.security, door_.secret);
         const int socket = connection.fd();
         stream.waker = shared_.loops[first_loop_ + index].add(
-            std::make_unique<Receiver>(shared_from_this(), index, std::move(connection)), socket);
+            std::make_unique<Receiver>(shared_from_this(), index, std::move(connection), stall_ / kChecksInAStall),
+            socket);
         stream.state = State::kOpening;
         stream.id = ++last_connection_;
         stream.heard = now;
@@ -144,9 +145,11 @@ void Route::drop_stalled_streams(Time now) {
   }
   // One connection can be lost alone, as on a bad member of a bond.
   for (Stream& quiet : streams_) {
-    if (quiet.state != State::kOpen || quiet.owed == 0 || now - quiet.heard < stall_ / 2 || heard_ <= quiet.heard)
-      continue;
-    if (std::ranges::count(streams_, State::kOpen, &Stream::state) == 1) break;
+    if (quiet.state != State::kOpen || quiet.owed == 0 || now - quiet.heard < stall_ / 2) continue;
+    const auto is_better = [&](const Stream& other) {
+      return other.state == State::kOpen && (other.owed == 0 || other.heard > quiet.heard);
+    };
+    if (std::ranges::none_of(streams_, is_better)) continue;
     quiet.state = State::kClosing;
     quiet.waker();
   }

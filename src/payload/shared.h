@@ -63,9 +63,9 @@ struct Shared {
   std::unique_ptr<Tls> tls;  // Null in a cluster with no key.
   Connection::Security security{tls.get(), tls&& settings.devices.transport != Transport::kTcp,
                                 settings.calls_own_user};
-  Board board{};
+  Board board;
   Loops loops{settings.streams};
-  std::vector<std::unique_ptr<ucx::Card>> cards{};
+  std::vector<std::unique_ptr<ucx::Card>> cards;
 };
 
 }  // namespace kvside::payload

@@ -17,7 +17,18 @@ constexpr size_t kCardsMax = 64;
 
 struct Header {
   // From a reader, and from an owner.
-  enum Kind : uint16_t { kAsk = 1, kGet, kForget, kGreeting, kJoin, kLeave, kBytes = 16, kPlaces, kRefusal, kKeys };
+  enum Kind : uint16_t {
+    kAsk = 1,
+    kGet = 2,
+    kForget = 3,
+    kGreeting = 4,
+    kJoin = 5,
+    kLeave = 6,
+    kBytes = 16,
+    kPlaces = 17,
+    kRefusal = 18,
+    kKeys = 19
+  };
   enum Flag : uint16_t { kOneSided = 1, kChecksum = 2, kProbe = 4 };
 
   uint16_t kind = 0, flags = 0;

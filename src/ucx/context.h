@@ -16,9 +16,9 @@ namespace kvside::ucx {
 void check(ucs_status_t status, std::string_view what);
 
 struct Device {
-  std::string port;          // Such as "mlx5_0:1". If it is empty, UCX picks.
-  bool is_rdma = true;       // Or UCX may use any transport but TCP.
-  std::optional<int> gid{};  // The index of its address.
+  std::string port;        // Such as "mlx5_0:1". If it is empty, UCX picks.
+  bool is_rdma = true;     // Or UCX may use any transport but TCP.
+  std::optional<int> gid;  // The index of its address.
   int numa_node = -1;
 };
 

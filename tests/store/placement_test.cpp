@@ -184,7 +184,7 @@ TEST(Zones, TwoWritersGetRoomOnTheirOwnNodesAlsoInAFullArena) {
       near += store->objects[store->find(spaces.at(writer), key)].offset / (kBytes / 2) == writer ? 1 : 0;
     stored += keys.size();
   };
-  for (size_t turn = 0; stored < kObjects * 3 / 4; ++turn) put(turn % 2, turn % 2 == 0 ? 3 : 5);
+  for (size_t turn = 0; turn < 360; ++turn) put(turn % 2, turn % 2 == 0 ? 3 : 5);
   EXPECT_EQ(near, stored);
   while (stored < 10 * kObjects) {
     const size_t writer = random() % 2;

@@ -130,8 +130,8 @@ int kvside::device::launch_kernel(const Job& job, Direction direction, void* str
 }
 
 const char* cudaGetErrorString(cudaError_t /*error*/) { return "a simulated error"; }
-cudaError_t cudaDeviceGetPCIBusId(char* id, int size, int /*device*/) {
-  id[std::string_view("FFFF:FF:FF.0").copy(id, size - 1)] = '\0';
+cudaError_t cudaDeviceGetPCIBusId(char* pciBusId, int len, int /*device*/) {
+  pciBusId[std::string_view("FFFF:FF:FF.0").copy(pciBusId, len - 1)] = '\0';
   return cudaSuccess;
 }
 cudaError_t cudaSetDevice(int device) {

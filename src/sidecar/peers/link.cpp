@@ -1,5 +1,7 @@
 #include "sidecar/peers/link.h"
 
+#include <fcntl.h>
+
 #include "base/fault.h"
 #include "net/socket_user.h"
 #include "sidecar/loop/log.h"
@@ -165,7 +167,7 @@ bool Link::receive() {
       shared_.listener.check_by(deadline_ = now + shared_.timeout);
       role = parse_role(reply.role).value_or("");
       if (state_ != State::kUp) {
-        if (shared_.engine.settings().calls_own_user) check_own_user(zmq_msg_get(frame->handle(), ZMQ_SRCFD));
+        if (shared_.engine.settings().calls_own_user) check_user(*frame);
         greeted(reply, zmq_msg_gets(frame->handle(), "Peer-Address"), now);
       } else if (reply.incarnation == incarnation_) {
         shared_.listener.link_replied(*this, reply);
@@ -178,6 +180,14 @@ bool Link::receive() {
     }
   }
   return dialer_ != nullptr;
+}
+
+// The descriptor is ZeroMQ's, which may have closed it and given its number to another connection.
+void Link::check_user(const zmq::message_t& frame) const {
+  const Fd socket(fcntl(zmq_msg_get(frame.handle(), ZMQ_SRCFD), F_DUPFD_CLOEXEC, 0));
+  const SocketAddress other = SocketAddress::of_peer(socket.get());
+  if (other.host() != host_of(frame) || other.port() != address_.port) throw Error(KVS_PEER_FAILED, "it has hung up");
+  check_own_user(socket.get());
 }
 
 void Link::check_transport(const Reply& hello) const {

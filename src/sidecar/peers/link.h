@@ -116,6 +116,7 @@ class Link {
   void hang_up();
   void lose(State state, std::string_view cause, Time now);
   bool receive();
+  void check_user(const zmq::message_t& frame) const;
   void check_transport(const Reply& hello) const;
   void greeted(const Reply& hello, const char* host, Time now);
 
