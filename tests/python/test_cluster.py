@@ -27,3 +27,14 @@ def test_a_prefix_is_found_prefetched_and_drained(tmp_path):
 
         (tmp_path / "key").write_text("5a" * 32)
         assert [node["status"] for node in here.cluster.flush(space, tmp_path / "key")] == ["denied", "denied"]
+
+
+def test_a_probe_moves_bytes_both_ways_and_a_numa_node_is_only_a_wish():
+    with kvside.Sidecar("4MiB", listen="127.0.0.1:0") as a, kvside.Sidecar("4MiB", listen="127.0.0.1:0") as b:
+        here = a.connect()
+        nodes = here.cluster.probe(b.address)
+        assert [(node["address"], node["paths"]) for node in nodes] == [(each.address, "127.0.0.1") for each in (a, b)]
+        assert all(node["bytes_per_second"] > 0 for node in nodes)
+        for node in 3, None:
+            here.set_numa_node(node)
+            assert here.put(here.namespace("test"), [str(node)], [b"bytes"]) == [kvside.Status.OK]
