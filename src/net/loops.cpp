@@ -1,6 +1,5 @@
 #include "net/loops.h"
 
-#include <sched.h>
 #include <sys/epoll.h>
 
 #include <array>
@@ -70,10 +69,6 @@ void Loop::stop() {
 
 void Loop::run() {
   pthread_setname_np(pthread_self(), "kvsided-stream");
-  // Where the cores are busy, a thread that is woken waits for its turn, and then moves more at a time. So it does not
-  // push the request loop aside either.
-  const sched_param no_priority{};
-  sched_setscheduler(0, SCHED_BATCH, &no_priority);
   // Neither sendfile() nor OpenSSL can be told not to raise it.
   sigset_t broken_pipe;
   sigemptyset(&broken_pipe);
