@@ -241,12 +241,13 @@ void Writer::finish(Batch& batch) {
   for (const Slot slot : batch.slots) batch.is_given_up ? store_.objects.unpin(slot) : shared_.backlog.release(slot);
   running_.reset();
 
+  was_idle_ = was_idle_ && batch.slots.empty();
   if (const Time now = Clock::now(); now >= next_measure_) {
     next_measure_ = now + kMeasureInterval;
     // A quota can run out where the file system has room.
     const uint64_t room = std::exchange(ran_out_, false) ? catalog_.bytes() : batch.bytes_used + batch.bytes_available;
     // Where deleting frees nothing, an idle drive would else shrink for ever.
-    if (!batch.slots.empty() || room - room / kSegmentsLeast > limit_) set_limit(room);
+    if (!std::exchange(was_idle_, true) || room - room / kSegmentsLeast > limit_) set_limit(room);
   }
 }
 

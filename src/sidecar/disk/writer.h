@@ -104,9 +104,9 @@ class Writer {
   WriteBudget budget_;
   uint64_t limit_ = 0;  // size_, or less if the file system has no room for that.
   Time next_measure_;
-  bool ran_out_ = false;                  // Since the last measure.
-  std::map<NamespaceId, uint64_t> open_;  // By Room::owner, the segment that may take more.
-  bool cannot_erase_ = false;             // Nothing is written then, since the limit could not be kept.
+  bool ran_out_ = false, was_idle_ = true;  // Since the last measure.
+  std::map<NamespaceId, uint64_t> open_;    // By Room::owner, the segment that may take more.
+  bool cannot_erase_ = false;               // Nothing is written then, since the limit could not be kept.
   std::error_code last_error_, why_unconfirmed_;
   uint64_t to_confirm_ = 0, confirmed_ = 0;
   Notes notes_;
