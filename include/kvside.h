@@ -170,10 +170,10 @@ KVS_API kvs_status kvs_put(kvs_client* client, const kvs_batch* batch, const kvs
 /* ---- Reading ---- */
 
 #define KVS_QUERY_EACH 1U   /* Take each object by itself, rather than the longest prefix. */
-#define KVS_QUERY_LOCAL 2U  /* Ask no peer. */
+#define KVS_QUERY_LOCAL 2U  /* Ask neither a peer nor the object store. */
 #define KVS_QUERY_PEEK 4U   /* Leave the eviction order and the hit counters alone. */
-#define KVS_QUERY_RAM 8U    /* Ask neither a peer nor the disk. */
-#define KVS_QUERY_PEERS 16U /* Have a lookup ask peers too, as a lock does anyway. */
+#define KVS_QUERY_RAM 8U    /* Ask only the arena. */
+#define KVS_QUERY_PEERS 16U /* Have a lookup cover peers and the object store too, as a lock does anyway. */
 
 /* A key hits when all the namespaces hold it. Answers for single objects are arrays in which key k of namespace n
  * has the index k * space_count + n. */
@@ -197,14 +197,15 @@ typedef struct kvs_query {
  */
 KVS_API kvs_status kvs_lookup(kvs_client* client, const kvs_query* query, size_t* hits, uint8_t* found);
 
-/* Locks what the arena holds, and starts to pull the rest from the disk and from peers. Returns after one round trip.
- * After KVS_OK, read the outcome with kvs_result() and end the lease with an unlock, even if nothing hit.
- * Of a prefix past KVS_KEYS_MAX or KVS_OBJECTS_MAX it takes the keys that fit; if they all hit, the shortfall is
- * KVS_LIMIT. */
+/* Locks what the arena holds, and starts to pull the rest from the disk, peers and the object store.
+ * Returns after one round trip. After KVS_OK, read the outcome with kvs_result() and end the lease with an unlock, even
+ * if nothing hit. Of a prefix past KVS_KEYS_MAX or KVS_OBJECTS_MAX it takes the keys that fit; if they all hit, the
+ * shortfall is KVS_LIMIT. */
 KVS_API kvs_status kvs_lock(kvs_client* client, const kvs_query* query, kvs_id* lease);
 
-#define KVS_OBJECT_PULLED 1U    /* It came from a peer for this lock. */
-#define KVS_OBJECT_FROM_DISK 2U /* Or from this node's disk. */
+#define KVS_OBJECT_PULLED 1U            /* It came from a peer for this lock. */
+#define KVS_OBJECT_FROM_DISK 2U         /* Or from this node's disk. */
+#define KVS_OBJECT_FROM_OBJECT_STORE 4U /* Or from the object store that the nodes share. */
 
 typedef struct kvs_object {
   const void* data; /* Read-only and unchanging until it is unlocked. NULL for a miss. */

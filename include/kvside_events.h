@@ -18,7 +18,8 @@ typedef enum kvs_event_kind {
   KVS_EVENT_REMOVED = 2, /* Drop the key. Before KVS_EVENT_SYNCED, the set may lack it. */
   KVS_EVENT_FLUSHED = 3, /* Drop every key of the namespace. */
   KVS_EVENT_RESET = 4,   /* Drop everything: this is the start, the sidecar has restarted, or too much was missed. */
-  KVS_EVENT_SYNCED = 5   /* The snapshot that follows each reset is complete. */
+  KVS_EVENT_SYNCED = 5,  /* The snapshot that follows each reset is complete. */
+  KVS_EVENT_ON_DISK = 6  /* Only the disk has the key, until it is stored again. Needs KVS_SUBSCRIBE_TIERS. */
 } kvs_event_kind;
 
 typedef enum kvs_event_cause {
@@ -34,13 +35,15 @@ typedef struct kvs_event {
   kvs_event_kind kind;
   kvs_event_cause cause;
   kvs_bytes space;  /* The namespace's name, or empty. */
-  kvs_bytes key;    /* Empty unless it was stored or removed. */
+  kvs_bytes key;    /* Empty unless it was stored, removed or moved. */
   kvs_bytes parent; /* Of a stored key: the one before it in its chain, if the node holds that. */
   uint64_t size;
 } kvs_event;
 
 /* Leaves out the snapshots, and KVS_EVENT_SYNCED. After a reset, look up the keys that matter. */
 #define KVS_SUBSCRIBE_CHANGES_ONLY 1U
+/* Adds KVS_EVENT_ON_DISK. Any other key that is stored is in the arena. */
+#define KVS_SUBSCRIBE_TIERS 2U
 
 typedef struct kvs_subscription kvs_subscription;
 

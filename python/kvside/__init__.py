@@ -37,7 +37,7 @@ from .errors import (
     ViewError,
 )
 from .handoff import Delivery, Queue, Ticket, TicketState
-from .holds import Cache, Lease, LockResult, Object, Reservation, Token
+from .holds import Cache, Lease, LockResult, Object, Reservation, Source, Token
 from .sidecar import Sidecar
 from .subscription import Event, EventCause, EventKind, Subscription
 from .transfers import Side, Slice, Task, TaskResult
@@ -48,7 +48,7 @@ __all__ = [
     "DeniedError", "Entry", "Error", "Event", "EventCause", "EventKind", "ExistsError", "ForkedError", "FullError",
     "InvalidError", "Key", "LayoutMismatchError", "Lease", "LimitError", "LockResult", "Mapping", "Namespace",
     "NoRoomError", "NoSessionError", "NotFoundError", "Object", "PeerFailedError", "Queue", "Reservation",
-    "RunningError", "Side", "Sidecar", "Slice", "StaleError", "Status", "Subscription", "SystemFailedError", "Task",
-    "TaskResult", "Ticket", "TicketState", "Token", "VersionMismatchError", "ViewError", "checksum", "connect",
+    "RunningError", "Side", "Sidecar", "Slice", "Source", "StaleError", "Status", "Subscription", "SystemFailedError",
+    "Task", "TaskResult", "Ticket", "TicketState", "Token", "VersionMismatchError", "ViewError", "checksum", "connect",
     "derive_keys",
 ]  # fmt: skip

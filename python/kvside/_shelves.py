@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 
 from ._tensors import Data
 from .client import Client, Namespace, connect
-from .errors import DeadlineError, Error, InvalidError, LayoutMismatchError, NoRoomError, Status
+from .errors import DeadlineError, Error, InvalidError, LayoutMismatchError, LimitError, NoRoomError, Status
 from .holds import Lease
 from .identity import Identity
 
@@ -63,8 +63,8 @@ class Options:
 class Store:
     """A client that one call waits for when the sidecar goes down, and no other until it is back."""
 
-    def __init__(self, host: str, options: object) -> None:
-        self.host, self.options = host, Options.parse(options)
+    def __init__(self, host: str, options: Options) -> None:
+        self.host, self.options = host, options
         self._client: Client | None = None
         self._is_down = threading.Lock()
         self._is_closed = threading.Event()
@@ -80,12 +80,13 @@ class Store:
     def clear(self, name: str) -> None:
         """Empties a namespace on this node for good. It raises, since whoever clears a cache relies on that."""
         try:
-            client = self._up_client()
+            client = self.client()
         except _DownError:
             raise DeadlineError("the sidecar is down, so the cache was not cleared") from None
         space, cleared = client.namespace(name), client.namespace(CLEARED_NAMESPACE)
-        if client.flush(space) or client.report()["listen"]:  # All of it may have spilled to peers.
-            client.set_quota(cleared, client.report()["bytes_capacity"] // CLEARED_SHARE)
+        stats = client.report()
+        if client.flush(space) or stats["listen"] or stats.get("object_store_state"):  # All of it may be elsewhere.
+            client.set_quota(cleared, stats["bytes_capacity"] // CLEARED_SHARE)
             client.set_priority(cleared, "high")
             client.put(cleared, [_mark(name)], [name.encode()], chained=False)
             client.flush(space)  # What another engine pulled before it saw the mark.
@@ -96,13 +97,13 @@ class Store:
             if self._client:
                 self._client.close()
 
-    def _up_client(self) -> Client:
+    def client(self) -> Client:
         if not self.is_up or not self._client:
             raise _DownError
         return self._client
 
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def forgiving(self) -> Iterator[None]:
         try:
             yield
         except _DownError:
@@ -161,7 +162,7 @@ class Shelf:
     ) -> list[bool]:
         """An item that is declined counts as stored, as one would that was evicted at once."""
         statuses: list[Status] = []
-        with self.store._forgiving():
+        with self.store.forgiving():
             client, space, _ = self._open()
             before = self._keys([parent])[-1] if parent and chained else b""
             for keys in batches(self._keys(items), 1):
@@ -176,7 +177,7 @@ class Shelf:
 
     def lock(self, items: Sequence[str], *, each: bool = False, peek: bool = False) -> "Found":
         """Waits for what peers have."""
-        with self.store._forgiving():
+        with self.store.forgiving():
             client, space, is_local = self._open()
             leases, sizes, timeout = [], list[int | None](), self.store.options.peer_timeout
             for keys in batches(self._keys(items), 1):
@@ -191,7 +192,7 @@ class Shelf:
 
     def count_leading(self, items: Sequence[str]) -> int:
         """Of a chain, here or at peers. It pulls nothing. A chain loses its last pieces first, so those tell."""
-        with self.store._forgiving():
+        with self.store.forgiving():
             client, space, is_local = self._open()
             keys = self._keys(items, self.pieces - 1)
             return client.lookup(space, keys, peers=not is_local, timeout=self.store.options.peer_timeout)
@@ -200,15 +201,29 @@ class Shelf:
     def find(self, items: Sequence[str]) -> list[bool]:
         """Says which items are here or at peers. It pulls nothing."""
         found: list[bool] = []
-        with self.store._forgiving():
+        with self.store.forgiving():
             client, space, is_local = self._open()
             for keys in batches(self._keys(items), 1):
                 found += client.find(space, keys, peers=not is_local, timeout=self.store.options.peer_timeout)
         return self._whole(items, found)
 
+    def retain(self, name: str, items: Sequence[str], seconds: int) -> None:
+        with self.store.forgiving(), suppress(LimitError):
+            client, space, _ = self._open()
+            for keys in batches(self._keys(items), 1):
+                client.retain(space, name, keys, seconds)
+
+    def end_retentions(self, releases: Sequence[str], invalidations: Sequence[str]) -> None:
+        with self.store.forgiving():
+            client, space, _ = self._open()
+            for name in invalidations:
+                client.invalidate(space, name)
+            for name in releases:
+                client.release(space, name)
+
     def _open(self) -> tuple[Client, Namespace, bool]:
         """Also says whether the namespace was cleared, so that no peer may be asked."""
-        client = self.store._up_client()
+        client = self.store.client()
         if not self._spaces:
             self._spaces[:] = client.namespace(self.name), client.namespace(CLEARED_NAMESPACE)
             self.identity.publish(client)
@@ -236,7 +251,7 @@ class Found:
 
     def read(self, buffers: Sequence[Any]) -> list[bool]:
         """Fills the buffers of the hits, and says which items are good. The other buffers may be overwritten."""
-        with self.shelf.store._forgiving():
+        with self.shelf.store.forgiving():
             for size, buffer in zip(self.sizes, buffers, strict=False):
                 if size not in (None, wanted := memoryview(buffer).nbytes):
                     raise LayoutMismatchError(f"an object in {self.shelf.name} has {size} bytes, not {wanted}")

@@ -187,10 +187,11 @@ class Client:
         peek: bool = False,
         timeout: float | None = None,
     ) -> Lease:
-        """Locks the longest prefix that the arena holds, and starts to pull the rest from the disk and from peers.
+        """Locks the longest prefix that the arena holds, and starts to pull the rest from wherever it is.
 
-        `each` takes each object by itself, `local` asks no peer, `ram` not the disk either, and `peek` leaves the
-        eviction order and the counters alone. The pull may take `timeout` seconds, by default the client's.
+        `each` takes each object by itself, `local` asks neither peers nor the object store, `ram` not the disk either,
+        and `peek` leaves the eviction order and the counters alone.
+        The pull may take `timeout` seconds, by default the client's.
         """
         flags = _flags(each, local, peek, ram)
         return Lease(self, *_native.lock(self._handle, handles_of(spaces), keys, flags, milliseconds(timeout)))
@@ -341,9 +342,13 @@ class Client:
         """Lists the namespace, or only what has a pin, in no order."""
         return [Entry(*each) for each in _native.entries(self._handle, handle_of(space), pinned)]
 
-    def subscribe(self, spaces: Spaces = (), *, changes_only: bool = False) -> Subscription:
-        """Follows the keys of these namespaces, or of all: first those that are stored, unless `changes_only`."""
-        subscription = Subscription(_native.subscribe(self._handle, handles_of(spaces), changes_only))
+    def subscribe(self, spaces: Spaces = (), *, changes_only: bool = False, tiers: bool = False) -> Subscription:
+        """Follows the keys of these namespaces, or of all: first those that are stored, unless `changes_only`.
+
+        With `tiers` it also says when only the disk has a key.
+        """
+        flags = (1 if changes_only else 0) | (2 if tiers else 0)
+        subscription = Subscription(_native.subscribe(self._handle, handles_of(spaces), flags))
         self.before_close(subscription.close)
         return subscription
 
@@ -370,6 +375,21 @@ class Client:
     def unpin(self, space: Namespace, keys: Iterable[Key]) -> int:
         """Counts those that had a pin."""
         return _native.unpin_keys(self._handle, handle_of(space), keys)
+
+    def retain(self, space: Namespace, name: str, keys: Iterable[Key], seconds: int = 300) -> int:
+        """Keeps the keys from eviction for so long, under a name such as a conversation's. Counts those in the arena.
+
+        A key that the arena lacks is kept once it arrives. At a bound it keeps what fits, and raises LimitError.
+        """
+        return _native.retain(self._handle, handle_of(space), name, keys, seconds)
+
+    def release(self, space: Namespace, name: str, keys: Iterable[Key] = ()) -> int:
+        """Ends the retention, and counts its keys. Its objects, and those of `keys`, are then evicted first."""
+        return _native.release(self._handle, handle_of(space), name, keys)
+
+    def invalidate(self, space: Namespace, name: str, keys: Iterable[Key] = ()) -> int:
+        """Ends the retention, removes its objects and those of `keys` from this node, and counts them."""
+        return _native.invalidate(self._handle, handle_of(space), name, keys)
 
     def report(self, topic: Topic = "stats") -> Any:
         """What `kvctl --json` prints for the topic."""

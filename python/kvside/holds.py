@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from . import _native
@@ -38,6 +39,15 @@ class Object(NamedTuple):
     checksum: int
     pulled: bool
     from_disk: bool
+
+
+class Source(IntEnum):
+    """Where a lock found a key."""
+
+    MEMORY = 0
+    PEER = 1
+    DISK = 2
+    OBJECT_STORE = 4
 
 
 class Token(NamedTuple):
@@ -123,6 +133,12 @@ class Lease(_Hold):
             Object(address, size, checksum, bool(flags & 1), bool(flags & 2)) if address else None
             for address, size, checksum, flags in _native.objects(self._handle)
         ]
+
+    def sources(self) -> list[Source | None]:
+        """For each final key, None for a miss. If its objects differ, a peer counts before the object store."""
+        order = Source.PEER, Source.OBJECT_STORE, Source.DISK
+        known = [next((each for each in order if flags & each), Source.MEMORY) for flags in range(8)]
+        return [known[flags & 7] if flags >= 0 else None for flags in _native.sources(self._handle)]
 
     def view(self, key: int, *, rank: int = 0) -> memoryview:
         """The bytes of the key at this index, in place and read-only. `rank` chooses among the namespaces."""

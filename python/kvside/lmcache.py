@@ -135,7 +135,7 @@ class KvsideL2Adapter(L2AdapterInterface):
 
     def __init__(self, options: dict[str, Any], **_: object) -> None:
         super().__init__()
-        if not (model_id := Options.parse(options).model_id):
+        if not (model_id := (parsed := Options.parse(options)).model_id):
             raise InvalidError(
                 'kvside needs a "model_id" in adapter_params. An engine tells LMCache\'s server only the name of its '
                 "model, and not its weights, their version, its overrides or its adapters. Give servers the same "
@@ -145,7 +145,7 @@ class KvsideL2Adapter(L2AdapterInterface):
         self._facts = facts_of(settings, "lmcache", HARMLESS)
         self._models: dict[str, _Model] = {}
         self._models_lock = threading.Lock()
-        self._store = Store("lmcache-server", options)
+        self._store = Store("lmcache-server", parsed)
         self._pins = _Pins()
         # Lookups wait for peers, so one that is slow must not hold up the rest.
         self._stores, self._lookups = _Tasks("kvside-store", 1), _Tasks("kvside-lookup", 8)

@@ -4,6 +4,7 @@ package_files = [
   '_arguments.py',
   '_digests.py',
   '_events.py',
+  '_hints.py',
   '_native.pyi',
   '_shelves.py',
   '_tensors.py',

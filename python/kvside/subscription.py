@@ -17,6 +17,7 @@ class EventKind(IntEnum):
     FLUSHED = 3
     RESET = 4
     SYNCED = 5
+    ON_DISK = 6
 
 
 class EventCause(IntEnum):

@@ -181,6 +181,16 @@ Ref objects(const Held& held) {
                  [&](size_t i) { return build("KnII", all[i].data, all[i].size, all[i].checksum, all[i].flags); });
 }
 
+// For each final key, the flags of its objects together, or -1 for a miss.
+Ref sources(const Held& held) {
+  const Outcome outcome(held);
+  std::vector<int> all(outcome.key_count);
+  for (size_t i = 0; i < outcome.final_objects().size(); ++i)
+    all[i / outcome.space_count] |=
+        outcome.objects[i].data != nullptr ? static_cast<int>(outcome.objects[i].flags) : -1;
+  return list_of(all.size(), [&](size_t i) { return build("i", all[i]); });
+}
+
 Ref view_object(const Held& held, size_t key, size_t rank) {
   const Outcome outcome(held);
   if (rank >= outcome.space_count) fail(KVS_INVALID, "the lease has no namespace " + std::to_string(rank));
@@ -293,6 +303,19 @@ size_t count_keys(const Client& client, kvs_namespace* space, const Keys& keys) 
   return count;
 }
 
+template <auto kCall>
+size_t end_retention(const Client& client, kvs_namespace* space, const char* name, const Keys& keys) {
+  size_t count = 0;
+  run([&] { return kCall(client, space, name, keys.data(), keys.size(), &count); });
+  return count;
+}
+
+size_t retain(const Client& client, kvs_namespace* space, const char* name, const Keys& keys, uint32_t seconds) {
+  size_t count = 0;
+  run([&] { return kvs_retain(client, space, name, keys.data(), keys.size(), seconds, &count); });
+  return count;
+}
+
 template <class Value, kvs_status (*kSet)(kvs_client*, kvs_namespace*, Value)>
 void set_term(const Client& client, kvs_namespace* space, Value value) {
   run([&] { return kSet(client, space, value); });
@@ -351,6 +374,7 @@ std::array methods{
     def<lock>("lock"),
     def<result>("result"),
     def<objects>("objects"),
+    def<sources>("sources"),
     def<view_object>("view_object"),
     def<pin>("pin"),
     def<detach>("detach"),
@@ -372,6 +396,9 @@ std::array methods{
     def<set_term<uint32_t, kvs_set_ttl>>("set_ttl"),
     def<set_term<const char*, kvs_set_priority>>("set_priority"),
     def<set_term<uint32_t, kvs_set_weight>>("set_weight"),
+    def<retain>("retain"),
+    def<end_retention<kvs_release>>("release"),
+    def<end_retention<kvs_invalidate>>("invalidate"),
     def<flush>("flush"),
     def<entries>("entries"),
     def<report>("report"),

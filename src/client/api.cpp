@@ -56,6 +56,12 @@ void set_term(kvs_client& client, std::string_view verb, kvs_namespace* space, u
   client.session.call(std::move(request));
 }
 
+Request hint(std::string_view verb, kvs_namespace* space, const char* name, Keys keys) {
+  Request request = request_in(verb, space, keys);
+  check_retention_name(request.name = &need(name, "the name"));
+  return request;
+}
+
 }  // namespace
 
 const char* kvs_version() { return KVSIDE_VERSION; }
@@ -324,4 +330,29 @@ kvs_status kvs_unpin(kvs_client* client, kvs_namespace* space, const kvs_bytes* 
 
 kvs_status kvs_list_pinned(kvs_client* client, kvs_namespace* space, kvs_list_fn visit, void* context) {
   return guarded([&] { list_objects(usable(client), space, true, visit, context); });
+}
+
+kvs_status kvs_retain(kvs_client* client, kvs_namespace* space, const char* name, const kvs_bytes* keys,
+                      size_t key_count, uint32_t seconds, size_t* retained) {
+  return guarded([&] {
+    Request request = hint("retain", space, name, need(keys, key_count, "keys"));
+    request.value = seconds;
+    const Answer answer = usable(client).session.call(std::move(request));
+    if (retained != nullptr) *retained = answer.reply.count;
+    if (answer.reply.shortfall == KVS_OK) return;
+    throw Error(KVS_LIMIT, "only {} of the keys are retained: the namespace or the node is at its bound; release some",
+                answer.reply.count);
+  });
+}
+
+kvs_status kvs_release(kvs_client* client, kvs_namespace* space, const char* name, const kvs_bytes* keys,
+                       size_t key_count, size_t* released) {
+  return guarded(
+      [&] { call_for_count(usable(client), hint("release", space, name, need(keys, key_count, "keys")), released); });
+}
+
+kvs_status kvs_invalidate(kvs_client* client, kvs_namespace* space, const char* name, const kvs_bytes* keys,
+                          size_t key_count, size_t* removed) {
+  return guarded(
+      [&] { call_for_count(usable(client), hint("invalidate", space, name, need(keys, key_count, "keys")), removed); });
 }

@@ -13,6 +13,7 @@ std::vector<kvs_object> Leases::locate(const Arena& arena, const Reply& reply) {
                   .checksum = extent.checksum,
                   .flags = (extent.flags & Extent::kPulled) != 0 ? KVS_OBJECT_PULLED : 0};
     if ((extent.flags & Extent::kFromDisk) != 0) objects[i].flags |= KVS_OBJECT_FROM_DISK;
+    if ((extent.flags & Extent::kFromObjectStore) != 0) objects[i].flags |= KVS_OBJECT_FROM_OBJECT_STORE;
   }
   return objects;
 }
@@ -39,7 +40,7 @@ void Leases::take(Lease& lease, const Reply& reply, std::span<const kvs_object> 
     result.key_count = key + 1;
     result.hits += is_hit ? 1 : 0;
     result.peer_hits += is_hit && (flags & KVS_OBJECT_PULLED) != 0 ? 1 : 0;
-    result.disk_hits += is_hit && (flags & KVS_OBJECT_FROM_DISK) != 0 ? 1 : 0;
+    result.disk_hits += is_hit && flags == KVS_OBJECT_FROM_DISK ? 1 : 0;
   }
   result.shortfall = to_status(reply.shortfall);
   // A sidecar of release 0.1.0 does not know the field `cut`.

@@ -12,8 +12,12 @@ constexpr int kFramesQueued = 64;
 
 }  // namespace
 
-kvs_subscription::kvs_subscription(Session& attached, std::set<std::string, std::less<>> spaces, bool wants_snapshots)
-    : session(attached), spaces_(std::move(spaces)), wants_snapshots_(wants_snapshots), socket_(session.subscriber()) {
+kvs_subscription::kvs_subscription(Session& attached, std::set<std::string, std::less<>> spaces, uint32_t flags)
+    : session(attached),
+      spaces_(std::move(spaces)),
+      wants_snapshots_((flags & KVS_SUBSCRIBE_CHANGES_ONLY) == 0),
+      wants_tiers_((flags & KVS_SUBSCRIBE_TIERS) != 0),
+      socket_(session.subscriber()) {
   socket_.set(zmq::sockopt::linger, 0);
   socket_.set(zmq::sockopt::rcvhwm, kFramesQueued);
   socket_.set(zmq::sockopt::maxmsgsize, kFrameBytesMax);
@@ -95,7 +99,9 @@ void kvs_subscription::deliver(const Changes& changes) {
     is_wanted.push_back(spaces_.empty() || spaces_.contains(as_view(name)));
   for (size_t i = 0; i < changes.kinds.size(); ++i) {
     // A later sidecar may know more kinds and causes.
-    if (!is_wanted[changes.spaces[i]] || changes.kinds[i] - KVS_EVENT_STORED >= KVS_EVENT_FLUSHED) continue;
+    const bool is_known = changes.kinds[i] - KVS_EVENT_STORED < KVS_EVENT_FLUSHED ||
+                          (wants_tiers_ && changes.kinds[i] == KVS_EVENT_ON_DISK);
+    if (!is_wanted[changes.spaces[i]] || !is_known) continue;
     events_.push_back({.kind = static_cast<kvs_event_kind>(changes.kinds[i]),
                        .cause = changes.causes[i] <= KVS_CAUSE_SNAPSHOT
                                     ? static_cast<kvs_event_cause>(changes.causes[i])
@@ -111,11 +117,12 @@ kvs_status kvs_subscribe(kvs_client* client, kvs_namespace* const* spaces, size_
                          kvs_subscription** out) {
   return guarded([&] {
     need(out, "out") = nullptr;
-    if ((flags & ~KVS_SUBSCRIBE_CHANGES_ONLY) != 0) throw Error(KVS_INVALID, "kvs_subscribe has no such flag");
+    if ((flags & ~(KVS_SUBSCRIBE_CHANGES_ONLY | KVS_SUBSCRIBE_TIERS)) != 0)
+      throw Error(KVS_INVALID, "kvs_subscribe has no such flag");
     std::set<std::string, std::less<>> names;
     for (const kvs_namespace* space : need(spaces, space_count, "spaces"))
       names.insert(need(space, "a namespace").name);
-    *out = new kvs_subscription(usable(client).session, std::move(names), flags == 0);
+    *out = new kvs_subscription(usable(client).session, std::move(names), flags);
   });
 }
 

@@ -7,7 +7,7 @@
 struct kvs_subscription {
  public:
   // An empty `spaces` selects all.
-  kvs_subscription(kvside::Session& attached, std::set<std::string, std::less<>> spaces, bool wants_snapshots);
+  kvs_subscription(kvside::Session& attached, std::set<std::string, std::less<>> spaces, uint32_t flags);
 
   // The events last until the next call.
   std::span<const kvs_event> next(kvside::Millis wait);
@@ -22,7 +22,7 @@ struct kvs_subscription {
   void deliver(const kvside::Changes& changes);
 
   std::set<std::string, std::less<>> spaces_;
-  bool wants_snapshots_;
+  bool wants_snapshots_, wants_tiers_;
   zmq::socket_t socket_;
 
   uint64_t stream_ = 0;

@@ -39,6 +39,7 @@ std::string_view property_of(const zmq::message_t& frame, const char* name) {
 ClusterKey::ClusterKey(std::string_view seed)
     : secret_key(subkey(seed, 1)),
       public_key(public_key_of(secret_key)),
+      storage_key(subkey(seed, 3)),
       proof(boost::algorithm::hex_lower(subkey(seed, 2))) {}
 
 void ClusterKey::show_on(zmq::socket_t& socket) const {
@@ -52,6 +53,12 @@ bool ClusterKey::is_proved_by(std::string_view shown) const { return is_same_sec
 uint32_t ClusterKey::id() const { return boost::endian::load_big_u32(key_bytes(public_key)); }
 
 std::string ClusterKey::fingerprint() const { return fmt::format("{:08x}", id()); }
+
+std::string fingerprints_of(const ClusterKeys& keys) {
+  std::string all;
+  for (const auto& key : keys) all += (all.empty() ? "" : ",") + key->fingerprint();
+  return all;
+}
 
 void listen_with_curve(zmq::socket_t& socket) {
   if (zmq_has("curve") == 0) throw Error(KVS_SYSTEM, "--cluster-key needs a libzmq that was built with CURVE");

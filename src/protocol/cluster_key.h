@@ -26,11 +26,15 @@ struct ClusterKey {
   [[nodiscard]] std::string fingerprint() const;
 
   std::string secret_key, public_key;
-  std::string proof;  // Text, so that it can be a connection's User-Id.
+  std::string storage_key;  // For the object store.
+  std::string proof;        // Text, so that it can be a connection's User-Id.
 };
 
 // A node calls with the first, and admits all.
 using ClusterKeys = std::vector<std::shared_ptr<const ClusterKey>>;
+
+// With commas between them.
+std::string fingerprints_of(const ClusterKeys& keys);
 
 // Call before the socket binds. Its context's ZAP handler decides who gets in.
 void listen_with_curve(zmq::socket_t& socket);

@@ -1,3 +1,5 @@
+#include <kvside_sharing.h>
+
 #include <algorithm>
 #include <array>
 
@@ -69,6 +71,12 @@ void check_name(std::string_view name, std::string_view what) {
   if (name.size() > KVS_KEY_BYTES_MAX) {
     throw Error(KVS_LIMIT, "a name of {} bytes, for {}, is past the limit of {}", name.size(), what, KVS_KEY_BYTES_MAX);
   }
+}
+
+void check_retention_name(std::string_view name) {
+  if (name.size() - 1 < KVS_RETENTION_NAME_BYTES_MAX) return;
+  throw Error(name.empty() ? KVS_INVALID : KVS_LIMIT, "the name of a retention has 1 to {} bytes, not {}",
+              KVS_RETENTION_NAME_BYTES_MAX, name.size());
 }
 
 void check_side(const Side& side, std::string_view what) {

@@ -205,7 +205,7 @@ struct Reply {
 
 // Where an object is. All zero is a miss.
 struct Extent {
-  static constexpr uint32_t kPresent = 1, kPulled = 2, kWritable = 4, kFromDisk = 8;
+  static constexpr uint32_t kPresent = 1, kPulled = 2, kWritable = 4, kFromDisk = 8, kFromObjectStore = 16;
 
   uint64_t offset;
   uint64_t size;
@@ -256,6 +256,7 @@ constexpr size_t keys_max(size_t namespaces) {
 void check_query(const Request& request);
 // Of a cache or a receive task.
 void check_name(std::string_view name, std::string_view what);
+void check_retention_name(std::string_view name);
 void check_side(const Side& side, std::string_view what);
 void check_peer_count(size_t peers);
 void check_ticket(const Request& request, const TicketInfo& info);

@@ -97,15 +97,28 @@ bool shrink(CacheDir& directory, Objects& objects) {
   return true;
 }
 
-Next serve(const Config& config, const std::optional<Peers::Place>& place, CacheDir& directory, disk::Folders* folders,
-           StopSignals& stop, std::optional<Http>& http, Pulse* pulse) {
+// The loop turns meanwhile, so the disk goes on writing too.
+void finish_uploads(Node& node, StopSignals& stop) {
+  if (const uint64_t backlog = node.object_store->counters().backlog; backlog != 0) {
+    log(Level::kInfo, "finishing the writes of {} objects to the object store; a second signal gives up", backlog);
+  }
+  node.reactor.forget(stop.fd());
+  if (node.object_store->finish([&] { return stop.arrived(); })) return;
+  log(Level::kWarning, "the object store lacks {} objects, which the arena still has",
+      node.object_store->counters().backlog);
+}
+
+Next serve(const Config& config, const std::optional<Peers::Place>& place, const object_store::Place* bucket,
+           CacheDir& directory, disk::Folders* folders, StopSignals& stop, std::optional<Http>& http, Pulse* pulse) {
   Records& records = directory.records();
   Store store(records, directory.index(), config.eviction, directory.arena(), directory.zones());
   if (shrink(directory, store.objects)) return Next::kStart;
   const Paths& paths = directory.paths();
   zmq::context_t context;
-  Node node(config, place ? &*place : nullptr, directory, store, folders, context,
+  Node node(config, place ? &*place : nullptr, directory, store, folders, bucket, context,
             {paths.endpoint(), paths.events_endpoint()});
+  // A restart must not wait for a store that may hang, but a new node has nothing else to offer.
+  if (node.object_store && store.objects.totals().objects == 0) node.object_store->await_catalog();
   malloc_trim(0);  // Rebuilding the store took temporary memory for every object.
   if (const Peers* peers = node.peers.get()) {
     const std::string devices = peers->engine.settings().devices.text();
@@ -115,7 +128,7 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Cache
   bool stopping = false;
   node.reactor.watch(stop.fd(), [&] {
     stopping = stop.arrived();
-    if (std::exchange(stop.wants_reload, false) && node.peers) node.peers->reload_keys(Clock::now());
+    if (std::exchange(stop.wants_reload, false)) node.reload_keys(Clock::now());
     return false;
   });
   std::vector needed{paths.arena, paths.records, paths.lock, paths.index, paths.socket, paths.events};
@@ -141,6 +154,7 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Cache
   }
   if (stopping) sd_notify(0, "STOPPING=1");
   if (http) http->phase = Http::Phase::kStopping;
+  if (node.object_store && stopping) finish_uploads(node, stop);
   if (node.tier) finish_writes(*node.tier, stop);
   if (!stopping) return lost.empty() ? Next::kStart : after_loss(paths, lost);
   log(Level::kInfo,
@@ -150,6 +164,7 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, Cache
 }
 
 Next start(const Config& config, StopSignals& stop, bool starts_empty, Pulse* pulse) {
+  const auto bucket = config.object_store.empty() ? std::nullopt : std::optional<object_store::Place>(config);
   const auto place = config.listen ? std::optional<Peers::Place>(config) : std::nullopt;
   const auto check_stop = [&] {
     if (stop.arrived()) throw Stopped();
@@ -169,7 +184,8 @@ Next start(const Config& config, StopSignals& stop, bool starts_empty, Pulse* pu
   if (starts_empty) directory.discard();
   const bool is_new = directory.open();
   try {
-    return serve(config, place, directory, folders ? &*folders : nullptr, stop, http, pulse);
+    return serve(config, place, bucket ? &*bucket : nullptr, directory, folders ? &*folders : nullptr, stop, http,
+                 pulse);
   } catch (...) {
     if (is_new && directory.records().objects.count() == 0) directory.discard();
     throw;

@@ -18,29 +18,50 @@ FlushLog reconcile_and_publish(const Config& config, CacheDir& directory, Store&
 }  // namespace
 
 Node::Node(const Config& config, const Peers::Place* place, CacheDir& directory, Store& cache, disk::Folders* folders,
-           zmq::context_t& context, const Endpoints& endpoints)
+           const object_store::Place* bucket, zmq::context_t& context, const Endpoints& endpoints)
     : store(cache),
+      keys(place != nullptr    ? place->keys
+           : bucket != nullptr ? bucket->keys
+                               : ClusterKeys()),
       flushes_at_start(reconcile_and_publish(config, directory, store, folders)),
       verifier(reactor, directory.arena(), store, jobs),
       tier(folders != nullptr ? std::make_unique<disk::Tier>(*folders, config, directory.arena(), directory.records(),
                                                              store, verifier, jobs, reactor)
                               : nullptr),
       removals(config, reactor, directory.records(), store, tier.get(), std::move(flushes_at_start)),
-      peers(place != nullptr
-                ? std::make_unique<Peers>(config, *place, context, reactor, directory.records(), directory.arena(),
-                                          directory.arena_file().get(), fetches, removals)
-                : nullptr),
+      orders(config, store, removals),
+      object_store(bucket != nullptr
+                       ? std::make_unique<object_store::Tier>(config, *bucket, directory.arena(), directory.records(),
+                                                              store, orders, jobs, reactor)
+                       : nullptr),
+      peers(place != nullptr ? std::make_unique<Peers>(config, *place, context, reactor, directory.records(),
+                                                       directory.arena(), directory.arena_file().get(), fetches, orders)
+                             : nullptr),
       cluster(peers ? std::make_unique<Cluster>(config, *place, *peers, reactor, store, jobs) : nullptr),
       sessions(directory.records(), store.holds, directory.lock_file()),
       server(context, reactor, directory.records(), endpoints.requests),
       events(context, reactor, endpoints.events, store),
       manager(directory.records(), store, directory.arena(), peers.get()),
+      key_file_(config.cluster_key),
       model_file_(directory.paths().model, directory.records().arena_id(), store.objects.eviction().model()),
-      parts_{directory.records(), reactor,     store,         jobs,        fetches, removals, sessions, server, manager,
-             counters_,           peers.get(), cluster.get(), Clock::now()},
+      parts_{directory.records(),
+             reactor,
+             store,
+             retentions_,
+             keys,
+             jobs,
+             fetches,
+             removals,
+             sessions,
+             server,
+             manager,
+             counters_,
+             peers.get(),
+             cluster.get(),
+             Clock::now()},
       transfer_verbs_(parts_, reactor, directory.arena()) {
-  // What is not worth its room in this arena may still be of use to the disk or to a peer.
-  store.objects.may_decline = !tier && !peers;
+  // What is not worth its room in this arena may still be of use to a lower tier or to a peer.
+  store.objects.may_decline = !tier && !peers && !object_store;
   add_session_verbs(parts_);
   add_lookup_verbs(parts_);
   add_lock_verbs(parts_);
@@ -50,12 +71,23 @@ Node::Node(const Config& config, const Peers::Place* place, CacheDir& directory,
   add_queue_verbs(parts_, queue_verbs_);
   add_operator_verbs(parts_);
   server.serve("events", [this](const Request& request, const Caller& caller) { events.answer(request, caller); });
-  if (peers) {
-    peer_queue_verbs_.emplace(manager, *peers, directory.arena().size());
-    peers->orders.on_obey = [this](std::string_view space) { manager.drop_flushed_tickets(space); };
-  }
+  if (peers) peer_queue_verbs_.emplace(manager, *peers, directory.arena().size());
+  orders.on_obey = [this](std::string_view space) { manager.drop_flushed_tickets(space); };
+  if (object_store) removals.flush_object_store = [this](std::string_view space) { return object_store->flush(space); };
   liveness_.run_by(Time::min());
   reactor.upkeep = [this](Time now) { return upkeep(now); };
+}
+
+void Node::reload_keys(Time now) {
+  if (keys.empty()) return;
+  try {
+    keys = read_cluster_keys(key_file_);
+    if (peers) peers->set_keys(keys, now);
+    if (object_store) object_store->set_keys(keys);
+    log(Level::kInfo, "the cluster keys are now {}", fingerprints_of(keys));
+  } catch (const Error& error) {
+    log(Level::kError, "{}; the keys stay {}", error.what(), fingerprints_of(keys));
+  }
 }
 
 Time Node::upkeep(Time now) {
@@ -74,7 +106,8 @@ Time Node::upkeep(Time now) {
     next = std::min(next, now + bounded(due_ms - wall_ms));
   }
   if (tier) has_more |= tier->tick(now);
-  next = std::min(next, removals.tick(now));
+  if (object_store) next = std::min(next, object_store->tick(now));
+  next = std::min({next, retentions_.tick(now), removals.tick(now)});
   if (cluster) next = std::min(next, cluster->spiller.tick(now));
   if (store.holds.can_lose_an_owner()) liveness_.run_by(now + kLivenessInterval);
   return has_more || store.holds.is_unpinning() ? now : next;

@@ -17,22 +17,28 @@ class Node {
     std::string requests, events;
   };
 
-  // `place` is null without --listen, and `folders` without --disk.
+  // `place` is null without --listen, `folders` without --disk, and `bucket` without --object-store.
   Node(const Config& config, const Peers::Place* place, CacheDir& directory, Store& cache, disk::Folders* folders,
-       zmq::context_t& context, const Endpoints& endpoints);
+       const object_store::Place* bucket, zmq::context_t& context, const Endpoints& endpoints);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
   // Jobs refer to the later members, so they go first.
   ~Node() { jobs.clear(); }
 
+  // Reads --cluster-key again. If that fails, it logs why and keeps the keys that it has.
+  void reload_keys(Time now);
+
   Store& store;
+  ClusterKeys keys;
   FlushLog flushes_at_start;
   Reactor reactor;
   Jobs jobs{reactor, store.holds};
   Verifier verifier;
   std::unique_ptr<disk::Tier> tier;
-  Fetches fetches{store, jobs, tier.get(), verifier};
   Removals removals;
+  FlushOrders orders;
+  std::unique_ptr<object_store::Tier> object_store;
+  Fetches fetches{store, jobs, tier.get(), object_store.get(), verifier};
   std::unique_ptr<Peers> peers;
   std::unique_ptr<Cluster> cluster;
   Sessions sessions;
@@ -44,6 +50,8 @@ class Node {
   // The work that follows from the state of the store, after every turn.
   Time upkeep(Time now);
 
+  std::string key_file_;
+  Retentions retentions_{store};
   ModelFile model_file_;
   LockCounters counters_;
   NodeParts parts_;

@@ -33,6 +33,8 @@ class Follower {
       if (event.kind == KVS_EVENT_STORED) has_changed = keys.insert(key).second || read_back.erase(key) == 1;
       if (event.kind == KVS_EVENT_REMOVED) has_changed = keys.erase(key) == 1;
       if (event.kind == KVS_EVENT_FLUSHED || event.kind == KVS_EVENT_RESET) keys.clear();
+      if (event.kind == KVS_EVENT_ON_DISK) on_disk.insert(key);
+      if (event.kind == KVS_EVENT_STORED || event.kind == KVS_EVENT_REMOVED) on_disk.erase(key);
       EXPECT_TRUE(has_changed || !is_synced()) << log.back();
     }
     return status;
@@ -48,7 +50,7 @@ class Follower {
     return eventually([&] { return check(read()), log.size() >= count; });
   }
 
-  std::set<std::string> keys, read_back;
+  std::set<std::string> keys, read_back, on_disk;
   std::map<kvs_event_kind, size_t> seen;
   Words log;
 
@@ -225,6 +227,34 @@ TEST(EventMessages, ListsThatDisagreeAreRefused) {
   EXPECT_EQ(status(whole), KVS_OK);
   EXPECT_EQ(status(no_space), KVS_INVALID);
   EXPECT_EQ(status(no_size), KVS_INVALID);
+}
+
+TEST(EventsByTier, FollowEachKeyToTheDiskAndBackAsLsShowsIt) {
+  DiskNode node;
+  const Client client(node.dir());
+  const auto agrees = [&](Follower& follower) {
+    std::set<std::string> on_disk;
+    const nlohmann::json listing = json_of(kvctl(node, {"--json", "ls"}));
+    for (const nlohmann::json& row : listing.at("objects")) {
+      if (row.at("tier") == "disk") on_disk.insert(row.at("key").get<std::string>());
+    }
+    return !on_disk.empty() && follower.reaches(client.list()) &&
+           eventually([&] { return check(follower.read()), follower.on_disk == on_disk; });
+  };
+  Follower early(client, KVS_SUBSCRIBE_TIERS), plain(client);
+  ASSERT_TRUE(early.reaches({}) && plain.reaches({}));
+  DiskNode::store(client, numbered("key", 64), 64 * kKiB);
+  ASSERT_TRUE(agrees(early));
+  Follower late(client, KVS_SUBSCRIBE_TIERS);
+  EXPECT_TRUE(agrees(late));
+
+  const std::string returning = *early.on_disk.begin(), going = *early.on_disk.rbegin();
+  for (Follower* follower : {&early, &late, &plain}) follower->read_back.insert(returning);
+  ASSERT_TRUE(client.read(returning));
+  client.remove({going});
+  EXPECT_TRUE(agrees(early) && agrees(late) && plain.reaches(client.list()));
+  EXPECT_FALSE(early.on_disk.contains(returning));
+  EXPECT_EQ(plain.seen[KVS_EVENT_ON_DISK], 0);
 }
 
 }  // namespace

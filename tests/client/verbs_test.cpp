@@ -21,11 +21,12 @@ class Requests {
   Request next() {
     static const Words kCommon{"lock", "unlock",   "reserve", "commit", "send", "take",
                                "ack",  "transfer", "push",    "create", "bind", "hello"};
-    static const Words kRare{"result", "abort",   "lookup",   "join",   "prefetch", "verify", "outcome", "progress",
-                             "ready",  "receive", "cancel",   "cache",  "link",     "unlink", "role",    "survey",
-                             "drain",  "resume",  "resume",   "resume", "destroy",  "mark",   "grant",   "unbind",
-                             "time",   "clear",   "ping",     "close",  "remove",   "flush",  "list",    "events",
-                             "quota",  "ttl",     "priority", "pin",    "unpin",    "report", "log",     "weight"};
+    static const Words kRare{"result", "abort",   "lookup",    "join",   "prefetch", "verify", "outcome", "progress",
+                             "ready",  "receive", "cancel",    "cache",  "link",     "unlink", "role",    "survey",
+                             "drain",  "resume",  "resume",    "resume", "destroy",  "mark",   "grant",   "unbind",
+                             "time",   "clear",   "ping",      "close",  "remove",   "flush",  "list",    "events",
+                             "quota",  "ttl",     "priority",  "pin",    "unpin",    "report", "log",     "weight",
+                             "retain", "release", "invalidate"};
     first_id_ += below(4) == 0 ? 1 : 0;
     Request request{.verb = one_of(below(3) != 0 ? kCommon : kRare),
                     .id = some_id(),

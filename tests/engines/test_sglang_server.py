@@ -22,6 +22,7 @@ from sglang_server import Server, storage_config
 
 # isort: split
 from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 from sglang.srt.utils import init_custom_process_group
 
 import kvside
@@ -303,3 +304,31 @@ def test_hidden_weights_in_files_that_are_newer_than_the_engine_need_a_name(side
         pool.submit(wait_until, lambda: (folder / "model.safetensors").touch() or not server.process.is_alive())
         with server:
             pass
+
+
+@pytest.mark.skipif(not hasattr(HiCacheStorage, "consumes_kv_hints"), reason="this SGLang shows its storage no hints")
+def test_hints_retain_release_and_invalidate_a_conversation_and_name_its_source(sidecar, weights):
+    def hint(kind, **payload):
+        action = {"action_id": "1", "action_type": kind, "action_version": "1.0", "payload": payload}
+        return {"kv_hints": {"protocol_version": "0.1", "message_id": str(next(_seeds)), "actions": [action]}}
+
+    def retained_and_used():
+        with sidecar.connect(timeout=60) as client:
+            (row,) = (each for each in client.report("namespaces")["namespaces"] if each["name"].startswith("sglang"))
+        return row["bytes_retained"], row["bytes_used"]
+
+    prompt = new_prompt()
+    with Server(sidecar, weights[0].folder) as server:
+        assert hit(server, weights[0], prompt, **hint("cpu.retain", lease_id="chat")) == 0
+        retained, used = retained_and_used()
+        assert retained == used > 0
+        with (
+            kvside.Sidecar("32MiB", listen="127.0.0.1:0") as node,
+            Server(node, weights[0].folder, prefill_peers=[sidecar.address]) as other,
+        ):
+            fetch = hint("kv.fetch", source_control_endpoint=f"tcp://{sidecar.address}")
+            assert hit(other, weights[0], prompt, **fetch) == HIT
+        assert hit(server, weights[0], prompt, **hint("cpu.release", lease_id="chat")) == HIT
+        assert retained_and_used() == (0, used)
+        assert hit(server, weights[0], prompt, **hint("cpu.retain", lease_id="chat")) == HIT
+        assert hit(server, weights[0], prompt, **hint("cpu.invalidate", lease_id="chat")) == 0

@@ -1,24 +1,17 @@
 """Real vLLM with real models: the tokens are those of an engine with no connector, and the counters prove the hits."""
 
 import json
-import os
 import random
 import signal
-import socket
-import subprocess
-import sys
-from contextlib import suppress
-from pathlib import Path
 
+import kvside
 import pytest
-import requests
 import torch
 import transformers
 from conftest import stat, wait_until
-from vllm_engine import BLOCK, MODEL, OPTIONS, Engine, Router, connector, objects, readme_flag, replace_with_junk
+from vllm_engine import BLOCK, MODEL, Engine, Router, connector, objects, replace_with_junk
+from vllm_server import serve
 from vllm_training import TINY, TINY_OPTIONS, Scaled
-
-import kvside
 
 UNITS = BLOCK // 16
 WORDS = ["walrus", "copper", "lantern", "violin", "glacier", "pepper", "saddle", "orchid"]
@@ -120,50 +113,22 @@ def test_the_sidecar_is_killed_in_mid_run(cases):
 
 
 def test_vllm_serve_with_the_flag_of_the_readme(cases):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, "--kv-transfer-config", readme_flag()]
-    command += ["--host=127.0.0.1", f"--port={port}"]
-    for name, value in OPTIONS.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            command.append(f"--{flag}" if value else f"--no-{flag}")
-        else:
-            command += [f"--{flag}", value if isinstance(value, str) else json.dumps(value)]
-    http, url = requests.Session(), f"http://127.0.0.1:{port}"
-    http.trust_env = False
-
-    def counter(name):
-        assert server.poll() is None
-        with suppress(requests.ConnectionError):
-            lines = http.get(f"{url}/metrics").text.splitlines()
-            return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:kvside_{name}_total"))
-
     def complete(**more):
-        body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-        answer = http.post(f"{url}/v1/completions", json=body | more).json()
+        answer = server.complete(prompt, **more)
         assert answer["choices"][0]["token_ids"] == tokens[: more.get("max_tokens")]
         return answer
 
     prompt, tokens = cases["orchid"]
-    with kvside.Sidecar("256MiB") as sidecar:
-        variables = os.environ | {"KVSIDE_DIR": str(sidecar.dir)}
-        server = subprocess.Popen(command, env=variables, start_new_session=True)
-        try:
-            wait_until(lambda: counter("hit_tokens") == 0, 900)
-            complete()
-            wait_until(lambda: counter("saved_bytes"))
-            complete()
-            wait_until(lambda: counter("hit_tokens") == 2 * BLOCK)
-            handover = complete(max_tokens=1, kv_transfer_params={"do_remote_decode": True})["kv_transfer_params"]
-            complete(kv_transfer_params=handover)
-            wait_until(lambda: counter("hit_tokens") == 4 * BLOCK + len(prompt) - 1)
-        finally:
-            server.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                server.wait(60)
-            with suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
+    with kvside.Sidecar("256MiB") as sidecar, serve(MODEL, sidecar) as server:
+        server.await_health()
+        complete()
+        wait_until(lambda: server.metric("kvside_saved_bytes"))
+        assert server.metric("kvside_hit_tokens") == 0
+        complete()
+        wait_until(lambda: server.metric("kvside_hit_tokens") == 2 * BLOCK)
+        handover = complete(max_tokens=1, kv_transfer_params={"do_remote_decode": True})["kv_transfer_params"]
+        complete(kv_transfer_params=handover)
+        wait_until(lambda: server.metric("kvside_hit_tokens") == 4 * BLOCK + len(prompt) - 1)
 
 
 def tiny(directory, config, seed=0):
@@ -221,7 +186,7 @@ def test_vllm_publishes_the_blocks_that_are_saved_and_those_that_the_sidecar_evi
         with sidecar.connect(timeout=60) as client:
             client.put(client.namespace("neighbour"), ["all"], [bytes(client.report()["bytes_capacity"])])
             assert objects(sidecar) == 0
-        wait_until(lambda: engine.ask([1, 2, 3], 1) and not router.blocks())
+        wait_until(lambda: not router.blocks())
 
 
 def test_an_update_of_one_rank_in_a_process_of_its_own(tmp_path, sidecar):

@@ -9,8 +9,11 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import kvside
 import pytest
 from conftest import stat, wait_until
+from kvside.vllm import KvsideConnector
+from kvside.vllm.search import Search
 from vllm import SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -21,13 +24,9 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.platforms import current_platform
 from vllm.v1.request import Request
-from vllm_engine import connector, Router, flip_a_bit_of_each_block, namespaces, objects, readme_flag, replace_with_junk
+from vllm_engine import connector, flip_a_bit_of_each_block, namespaces, objects, readme_flag, replace_with_junk
 from vllm_fixtures import PROMPT, WHOLE, assert_nothing_is_held, prompt
 from vllm_oracle import BLOCK
-
-import kvside
-from kvside.vllm import KvsideConnector
-from kvside.vllm.search import Search
 
 pytest_plugins = ["vllm_fixtures"]
 
@@ -121,43 +120,6 @@ def test_a_model_whose_layers_are_all_chunked(start, blocks):
 def test_refusals_name_their_cause(start, options, reason):
     with pytest.raises(ValueError, match=reason):
         start(**options)
-
-
-def test_events_follow_what_is_found_and_lost_on_any_rank_and_through_a_restart(start, sidecar, tmp_path):
-    start(tensor_parallel_size=2).ask(PROMPT)
-    router = Router(tmp_path)
-    engine = start(tensor_parallel_size=2, kv_events_config=router.config, enable_prefix_caching=True)
-
-    def reports(blocks):
-        wait_until(lambda: engine.ask([1], 1) and len(router.blocks()) == blocks, 60)
-
-    assert engine.ask(PROMPT).cached == WHOLE
-    reports(6)
-    assert [token for each in router.blocks() for token in each.token_ids] == PROMPT[:WHOLE]
-    with sidecar.connect(timeout=60) as client:
-        space = client.namespace(namespaces(client)[1])
-        keys = [each.key for each in client.entries(space)]
-        client.remove(space, keys[:1])
-        reports(5)
-        sidecar.stop(signal.SIGKILL)
-        sidecar.start()
-        client.remove(space, keys[1:3])
-        reports(3)
-        client.flush(space)
-        reports(0)
-    engine.ask(PROMPT)
-    reports(6)
-    assert engine.llm.reset_prefix_cache(reset_connector=True)
-    reports(0)
-
-
-def test_events_name_each_group_and_leave_out_a_partial_block(start, tmp_path):
-    router = Router(tmp_path)
-    engine = start(layers=HYBRID, kv_events_config=router.config)
-    engine.ask(PROMPT, 1, PREFILL, cache_salt="team")
-    wait_until(lambda: len(router.blocks()) == 6 + 4, 60)
-    assert len({(each.group_idx, each.kv_cache_spec_kind) for each in router.blocks()}) == 2
-    assert [each.extra_keys for each in router.blocks() if not each.parent_block_hash] == [[("team",)]]
 
 
 @pytest.mark.parametrize("ahead", [False, True])

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from conftest import wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 128
@@ -110,21 +111,37 @@ class Router:
         self._socket.linger = 0
         self._socket.connect(self.config.replay_endpoint)
 
-    def blocks(self):
+    def blocks(self, medium="CPU"):
         """Asks for all events so far, since a SUB socket would miss those that come before it has connected."""
         from msgspec import msgpack
-        from vllm.distributed.kv_events import BlockStored, KVEventBatch
+        from vllm.distributed.kv_events import AllBlocksCleared, BlockStored, KVEventBatch
 
         found = {}
         self._socket.send_multipart([b"", bytes(8)])
         while self._socket.poll(60_000) and (batch := self._socket.recv_multipart()[-1]):
             for event in msgpack.decode(batch, type=KVEventBatch).events:
-                for each in event.block_hashes if getattr(event, "medium", None) == "CPU" else ():
+                if isinstance(event, AllBlocksCleared):
+                    found = dict.fromkeys(found)
+                for each in event.block_hashes if getattr(event, "medium", None) == medium else ():
                     if isinstance(event, BlockStored):
-                        assert found.setdefault((event.group_idx, each), event) is event
+                        assert not found.get((event.group_idx, each))
+                        found[event.group_idx, each] = event
                     else:
                         del found[event.group_idx, each]
-        return list(found.values())
+        return [each for each in found.values() if each]
+
+
+def hints(*actions, **payload):
+    """The envelope, with an action of each of these types."""
+    listed = [{"action_id": each, "action_type": each, "action_version": "1.0", "payload": payload} for each in actions]
+    return {"protocol_version": "0.1", "message_id": os.urandom(8).hex(), "actions": listed}
+
+
+def empty_arena(sidecar):
+    """Once the disk has all."""
+    with sidecar.connect(timeout=60) as client:
+        wait_until(lambda: client.report()["disk_backlog"] == client.report()["bytes_held"] == 0)
+        client.reserve(client.namespace("neighbour"), ["all"], [client.report()["bytes_capacity"]]).abort()
 
 
 class Answer(NamedTuple):
@@ -178,9 +195,11 @@ class Driver:
     def close(self):
         self.engine.engine_core.shutdown()
 
-    def submit(self, prompt, tokens=8, params=None, adapter=None, **options):
+    def submit(self, prompt, tokens=8, params=None, adapter=None, session=None, kv_hints=None, **options):
+        import msgspec
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
+        from vllm.v1.kv_hints import KvHintsEnvelope
 
         self.count += 1
         sampling = SamplingParams(
@@ -192,7 +211,14 @@ class Driver:
             extra_args=params and {"kv_transfer_params": params},
         )
         inputs = {"type": "token", "prompt_token_ids": prompt, **options}
-        self.engine.add_request(str(self.count), inputs, sampling, lora_request=adapter)
+        self.engine.add_request(
+            str(self.count),
+            inputs,
+            sampling,
+            lora_request=adapter,
+            session_id=session,
+            kv_hints=kv_hints and msgspec.convert(kv_hints, KvHintsEnvelope),
+        )
         return str(self.count)
 
     def step(self):
@@ -228,6 +254,11 @@ class Driver:
     def sparse_groups(self):
         managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
         return [number for number, each in enumerate(managers) if each.get_num_skipped_tokens(1 << 20)]
+
+    def sources(self):
+        """The tokens that have hit, by vLLM's label."""
+        metrics = (each for each in self.llm.get_metrics() if each.name == "vllm:prompt_tokens_cached_by_source")
+        return {each.labels["source"]: each.value for each in metrics if each.value}
 
     def counter(self, name):
         """A process has the counters of its newest engine only."""

@@ -13,7 +13,7 @@ struct Case {
   bool each;
   std::vector<Slot> held;
   std::vector<std::map<uint32_t, uint64_t>> sizes;  // For each source, by entry.
-  std::vector<bool> is_local;
+  std::vector<Distance> distances;
 };
 
 Case random_case(uint64_t seed) {
@@ -23,7 +23,7 @@ Case random_case(uint64_t seed) {
   made.each = random() % 2 == 0;
   for (size_t entry = 0; entry < made.keys * made.ranks; ++entry) made.held.push_back(random() % 4 == 0 ? 7 : kNoSlot);
   for (size_t sources = random() % 5; sources != 0; --sources) {
-    made.is_local.push_back(random() % 4 == 0);
+    made.distances.push_back(random() % 2 == 0 ? Distance::kPeer : static_cast<Distance>(random() % 3));
     auto& sizes = made.sizes.emplace_back();
     const uint64_t tenths = random() % 11;
     for (uint32_t entry = 0; entry < made.held.size(); ++entry) {
@@ -39,14 +39,16 @@ Plan reference_plan(const Case& given) {
   for (size_t key = given.first_key; key < given.keys && (given.each || plan.is_complete); ++key) {
     std::vector<Plan::Read> reads;
     for (uint32_t entry = key * given.ranks; entry < (key + 1) * given.ranks; ++entry) {
-      std::set<std::pair<int64_t, uint32_t>> holders;
+      std::set<std::tuple<Distance, uint64_t, uint32_t>> holders;
       for (uint32_t source = 0; source < given.sizes.size(); ++source) {
-        if (given.sizes[source].contains(entry)) holders.emplace(given.is_local[source] ? -1 : load[source], source);
+        const Distance distance = given.distances[source];
+        if (given.sizes[source].contains(entry))
+          holders.emplace(distance, distance == Distance::kPeer ? load[source] : 0, source);
       }
       if (given.held[entry] != kNoSlot) continue;
       plan.is_complete = plan.is_complete && !holders.empty();
       if (holders.empty()) continue;
-      reads.push_back({entry, holders.begin()->second});
+      reads.push_back({entry, std::get<2>(*holders.begin())});
       load[reads.back().offer] += given.sizes[reads.back().offer].at(entry);
     }
     if (given.each || plan.is_complete) plan.reads.insert(plan.reads.end(), reads.begin(), reads.end());
@@ -65,7 +67,7 @@ TEST(FetchPlan, AgreesWithTheReference) {
         extents[source].resize(entry);
         extents[source].push_back({.size = size, .flags = Extent::kPresent});
       }
-      offers.push_back({extents[source], given.is_local[source]});
+      offers.push_back({extents[source], given.distances[source]});
     }
     const Plan plan = plan_reads(given.held, given.ranks, given.first_key, given.each, offers);
     const Plan expected = reference_plan(given);

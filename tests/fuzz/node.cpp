@@ -95,7 +95,7 @@ Site::Site(Config settings) : config(std::move(settings)) {
 
 Node::Node(Config settings)
     : Site(std::move(settings)),
-      kvside::Node(config, place ? &*place : nullptr, directory, *cache, nullptr, shared_context(),
+      kvside::Node(config, place ? &*place : nullptr, directory, *cache, nullptr, nullptr, shared_context(),
                    {endpoint, new_endpoint()}) {}
 
 // A request that gets no reply hangs here, which libFuzzer reports.

@@ -208,3 +208,17 @@ def test_verify_finds_damage_in_place_and_the_sidecar_drops_the_object(sidecar, 
         with pytest.raises(kvside.CorruptError, match="object 0"):
             lease.verify()
     assert client.find(space, ["first", "second"]) == [False, True]
+
+
+def test_retain_release_and_invalidate(client, space):
+    client.put(space, ["a", "b", "c"], [bytes(64)] * 3)
+    assert client.retain(space, "chat", ["a", "b", "later"], 600) == 2
+    assert client.report()["bytes_retained"] == 128
+    assert client.release(space, "chat") == 3 and client.report()["bytes_retained"] == 0
+    client.retain(space, "chat", ["a"])
+    assert client.invalidate(space, "chat", ["b"]) == 2
+    with client.lock(space, ["a", "c"], each=True) as lease:
+        assert lease.wait().hits == 1 and lease.sources() == [None, kvside.Source.MEMORY]
+    client.put(space, ["large"], [bytes(5 << 20)])
+    with pytest.raises(kvside.LimitError, match="only 1 of the keys"):
+        client.retain(space, "chat", ["c", "large"])

@@ -30,6 +30,8 @@ enum Count : size_t {
   kPulled,
   kFromDisk,
   kDiskDamage,
+  kFromObjectStore,
+  kObjectStoreDamage,
   kPushed,
   kSpilled,
   kLayersPulled,

@@ -18,6 +18,7 @@ int main(int argc, char** argv) try {
   add("--seconds", plan.seconds, "Fail if either takes longer");
   app.add_option("--transport", transport, "Between the sidecars")->check(CLI::IsMember({"tcp", "curve", "ucx"}));
   app.add_flag("--disk", plan.disk, "Give the sidecars a disk tier on two drives, and damage its files at random");
+  app.add_flag("--object-store", plan.object_store, "Have them share an object store, and damage its files at random");
   app.add_flag("--unprotected", plan.unprotected, "Switch lease protection off, to show that the soak can fail");
   try {
     app.parse(argc, argv);

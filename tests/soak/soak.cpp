@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "board.h"
-#include "support/disk_node.h"
+#include "support/shared_store.h"
 
 namespace kvside::soak {
 namespace {
@@ -25,6 +25,8 @@ constexpr std::array<const char*, kCounts> kCountNames{"sidecar kills",
                                                        "keys pulled",
                                                        "keys from disk",
                                                        "disk files damaged",
+                                                       "objects from the object store",
+                                                       "object store files damaged",
                                                        "keys pushed",
                                                        "bytes spilled since the last kills",
                                                        "layers pulled",
@@ -123,6 +125,7 @@ class Soak {
         flags.insert(flags.end(), {"--disk", node.disk / "0", "--disk", node.disk / "1", "--disk-size",
                                    std::to_string(2 * kArenaBytes)});
       }
+      if (plan_.object_store) flags = store_.flags(flags);
       if (plan_.unprotected) node.faults.arm("lease.protect", Fault::kFail, 0, INT64_MAX);
       node.sidecar.start();
       node.schedule = {.due = 1 + dice_.below(kAnswersMax)};
@@ -162,6 +165,8 @@ class Soak {
     const uint64_t client_goal = count(kClientKills) + (plan_.client_kills + share - 1) / share;
     const auto has_done_all = [&] {
       if (plan_.disk && !round_.is_roomy && (count(kFromDisk) == 0 || count(kDiskDamage) == 0)) return false;
+      if (plan_.object_store && !round_.is_roomy && (count(kFromObjectStore) == 0 || count(kObjectStoreDamage) == 0))
+        return false;
       return std::ranges::all_of(
           std::array{kPulled, kPushed, kLayersPulled, kLayersPushed, kLookups, kJoins, kPartialUnlocks, kRemoves},
           [&](Count what) { return count(what) != 0; });
@@ -209,6 +214,8 @@ class Soak {
     if (plan_.disk && test::damage_disk(node.disk / std::to_string(dice_.below(2)), dice_.below(UINT64_MAX))) {
       ++board_.counts[kDiskDamage];
     }
+    if (plan_.object_store && test::damage_one_of(store_.files(""), dice_.below(UINT64_MAX)))
+      ++board_.counts[kObjectStoreDamage];
     if (dice_.one_in(4)) {
       ++board_.counts[kSidecarFreezes];
       freeze(node.schedule, node.sidecar.process());
@@ -328,6 +335,7 @@ class Soak {
   Dice dice_;
   Board& board_ = map_board();
   Board::Round& round_ = board_.round;
+  test::SharedStore store_{std::to_string(8 * kArenaBytes)};
   std::array<Node, kNodes> nodes_;
   std::array<Client, kWorkers> clients_;
 };

@@ -19,9 +19,9 @@ TEST(SoakTest, AShortRunFindsNothingWrongOnTheOtherTransports) {
   }
 }
 
-TEST(SoakTest, AShortRunSurvivesADamagedDisk) {
-  const Outcome soak =
-      run({program("kvside-soak"), "--disk", "--sidecar-kills=8", "--client-kills=80", "--tickets=0", "--seconds=200"});
+TEST(SoakTest, AShortRunSurvivesDamagedDisksAndADamagedObjectStore) {
+  const Outcome soak = run({program("kvside-soak"), "--disk", "--object-store", "--sidecar-kills=8",
+                            "--client-kills=80", "--tickets=0", "--seconds=200"});
   EXPECT_EQ(soak.status, 0) << soak.out << soak.err;
 }
 

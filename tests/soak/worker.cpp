@@ -314,6 +314,8 @@ class Worker {
     const kvs_lock_result result = inspect(held, KVS_ALL);
     board_.counts[kPulled] += result.peer_hits;
     board_.counts[kFromDisk] += result.disk_hits;
+    board_.counts[kFromObjectStore] += std::ranges::count(std::span(result.objects, result.key_count * stretch.ranks),
+                                                          KVS_OBJECT_FROM_OBJECT_STORE, &kvs_object::flags);
     const bool each = (flags & KVS_QUERY_EACH) != 0;
     const auto is_found = [&](size_t i) {
       return i < result.key_count * stretch.ranks && result.objects[i].data != nullptr;

@@ -11,21 +11,25 @@
 
 namespace kvside::test {
 
-// The files of the tier in `dir` whose names end so, in order. They may come and go meanwhile.
-inline std::vector<std::filesystem::path> disk_files(const std::string& dir, std::string_view ending = "") {
+// They may come and go meanwhile.
+inline std::vector<std::filesystem::path> files_in(const std::filesystem::path& dir, std::string_view ending = "") {
   std::vector<std::filesystem::path> files;
   std::error_code ignored;
-  for (const auto& file : std::filesystem::directory_iterator(dir + "/kvside-disk", ignored)) {
+  for (const auto& file : std::filesystem::directory_iterator(dir, ignored)) {
     if (file.path().native().ends_with(ending)) files.push_back(file);
   }
   std::ranges::sort(files);
   return files;
 }
 
+// The files of the tier in `dir` whose names end so, in order.
+inline std::vector<std::filesystem::path> disk_files(const std::string& dir, std::string_view ending = "") {
+  return files_in(dir + "/kvside-disk", ending);
+}
+
 // Flips a bit of one file, overwrites a stretch of it, cuts it short or deletes it. Returns whether there was one.
-inline bool damage_disk(const std::string& dir, uint64_t seed) {
+inline bool damage_one_of(const std::vector<std::filesystem::path>& files, uint64_t seed) {
   std::mt19937_64 random(seed);
-  const auto files = disk_files(dir);
   if (files.empty()) return false;
   const std::filesystem::path& path = files[random() % files.size()];
   const Fd file(open(path.c_str(), O_RDWR | O_CLOEXEC));
@@ -53,6 +57,8 @@ inline bool damage_disk(const std::string& dir, uint64_t seed) {
   }
   return pwrite(file.get(), bytes.data(), bytes.size(), at) > 0;
 }
+
+inline bool damage_disk(const std::string& dir, uint64_t seed) { return damage_one_of(disk_files(dir), seed); }
 
 // While this lives the file is a named pipe, so whoever opens it hangs as on a dead disk.
 class Hang {

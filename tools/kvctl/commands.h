@@ -36,6 +36,8 @@ struct Arguments {
   std::string to;                    // push
   bool pinned = false;               // ls
   bool changes_only = false;         // events
+  bool tiers = false;                // events
+  uint32_t seconds = 300;            // retain
   bool force = false;                // unlink
 
   bool cluster = false;               // stats, flush
@@ -138,6 +140,8 @@ int run_priority(const Arguments& arguments);
 int run_weight(const Arguments& arguments);
 int run_pin(const Arguments& arguments);
 int run_unpin(const Arguments& arguments);
+int run_retain(const Arguments& arguments);
+int run_release(const Arguments& arguments);
 
 // transfers.cpp
 // Prints a row for each item, and the cause of the first failure.

@@ -71,9 +71,10 @@ kvs_batch Connection::batch(std::span<const kvs_bytes> keys, kvs_bytes parent) c
           .parent = parent};
 }
 
-size_t Connection::lookup(std::span<const kvs_bytes> keys) const {
+size_t Connection::lookup(std::span<const kvs_bytes> keys, uint32_t flags) const {
   kvs_namespace* const handle = space();
-  const kvs_query query = make_query(handle, keys);
+  kvs_query query = make_query(handle, keys);
+  query.flags = flags;
   size_t hits = 0;
   check(kvs_lookup(client(), &query, &hits, nullptr));
   return hits;

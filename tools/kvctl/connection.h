@@ -42,7 +42,7 @@ class Connection {
   [[nodiscard]] kvs_namespace* space() const;
 
   [[nodiscard]] kvs_batch batch(std::span<const kvs_bytes> keys, kvs_bytes parent = {}) const;
-  [[nodiscard]] size_t lookup(std::span<const kvs_bytes> keys) const;
+  [[nodiscard]] size_t lookup(std::span<const kvs_bytes> keys, uint32_t flags = 0) const;
   // Returns how many of the keys were there.
   [[nodiscard]] size_t remove(std::span<const kvs_bytes> keys) const;
   [[nodiscard]] std::vector<ObjectInfo> list(bool pinned = false) const;

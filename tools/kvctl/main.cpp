@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <kvside_handoff.h>
+#include <kvside_sharing.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -69,6 +70,12 @@ constexpr std::array kCommands{
             "kvctl pin chunk-0 chunk-1\n  kvctl ls --pinned"},
     Command{"unpin", "KEY...", 1, kMany, run_unpin, "Let objects be evicted and expire again",
             "kvctl unpin chunk-0 chunk-1"},
+    Command{"retain", "NAME KEY...", 2, kMany, run_retain, "Keep objects from eviction for a time, under a name",
+            "kvctl retain chat-17 chunk-0 chunk-1 --seconds 600"},
+    Command{"release", "NAME [KEY...]", 1, kMany, run_release, "End a retention, and have its objects evicted first",
+            "kvctl release chat-17"},
+    Command{"invalidate", "NAME [KEY...]", 1, kMany, run_release, "End a retention, and remove its objects",
+            "kvctl invalidate chat-17"},
     Command{"stats", "", 0, 0, run_report, "Show the sidecar's space and counters",
             "kvctl --json stats | jq .bytes_free\n  kvctl stats --cluster"},
     Command{"top", "", 0, 0, run_top, "Watch the fill, hits, throughput, peers, queues and biggest holders",
@@ -397,6 +404,10 @@ void describe(CLI::App& app, Arguments& arguments) {
   add_ping_options(*app.get_subcommand("ping"), arguments);
   app.get_subcommand("ls")->add_flag("--pinned", arguments.pinned, "Only those with a pin");
   app.get_subcommand("events")->add_flag("--changes-only", arguments.changes_only, "Leave out what is stored already");
+  app.get_subcommand("events")->add_flag("--tiers", arguments.tiers, "Also say when only the disk has a key");
+  add_value(
+      *app.get_subcommand("retain"), "--seconds", "N", "For how long (default: 300)",
+      [&](const std::string& text) { arguments.seconds = parse_count("--seconds", text, KVS_RETAIN_SECONDS_MAX, 1); });
   add_transfer_options(app, arguments);
   add_monitoring_options(app, arguments);
   add_replay_options(*app.get_subcommand("replay"), arguments);

@@ -20,9 +20,11 @@ from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCach
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPool
 
-from .._shelves import Options, Shelf, Store, held_by_caller
+from .._hints import PeerOptions
+from .._shelves import Shelf, Store, held_by_caller
 from ..errors import InvalidError
 from ..identity import Facts, Identity, facts_of
+from .hints import Hinter
 from .watch import Use, namer
 
 Extra: TypeAlias = HiCacheStorageExtraInfo | None
@@ -41,9 +43,10 @@ class KvsideStorage(HiCacheStorage):
             raise InvalidError('kvside needs "interface_v1": 1 in --hicache-storage-backend-extra-config')
         if getattr(config, "unified_suffixes", None) or getattr(config, "unified_pool_plans", None):
             raise InvalidError("kvside does not support --hicache-storage-key-scheme unified")
-        options = config.extra_config.get("kvside", {})
-        self._config, self._name_now = config, namer(Options.parse(options).model_id)
+        options = PeerOptions.parse(config.extra_config.get("kvside", {}))
+        self._config, self._name_now = config, namer(options.model_id)
         self._store = Store("sglang", options)
+        self._hinter = Hinter(self._store, options)
         self._pools: dict[PoolName, Any] = {}
         self._forms: dict[PoolName, tuple[Facts, str, int]] = {}  # A pool's facts, its part, and the pieces of a page.
         self._lock = threading.Lock()
@@ -84,18 +87,23 @@ class KvsideStorage(HiCacheStorage):
         self._pools[host_pool_name] = host_pool
         self._forms[host_pool_name] = facts_of(form, "pool"), "-".join([str(host_pool_name), *shard]), len(sizes)
 
+    def consumes_kv_hints(self) -> bool:
+        return True
+
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
 
     def batch_exists(self, keys: list[str], extra_info: Extra = None) -> int:
         """It pulls nothing, since the other ranks and pools may cut the hit short."""
         shelf = self._shelf(PoolName.KV, "read")
+        if extra_info and extra_info.extra_info and "kv_hints" in extra_info.extra_info:
+            self._hinter.look(self._all_shelves("read"), keys, extra_info)
         return shelf.count_leading(keys) if shelf else 0
 
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: list[PoolTransfer] | None = None, extra_info: Extra = None
     ) -> PoolTransferResult:
-        keys = keys[: self.batch_exists(keys)]
+        keys = keys[: self.batch_exists(keys, extra_info)]
         pool_hits = {PoolName.KV: len(keys)}
         lengths = set(range(1, len(keys) + 1))
         for transfer in pool_transfers or ():
@@ -123,13 +131,16 @@ class KvsideStorage(HiCacheStorage):
 
     def clear(self) -> None:
         """Empties the namespaces of the present weights, and of all earlier ones that this engine has used."""
-        present = {shelf.name for pool in self._pools if (shelf := self._shelf(pool, "clear"))}
+        present = {shelf.name for shelf in self._all_shelves("clear")}
         for name in present | self._uncleared:
             self._store.clear(name)
         self._uncleared &= present
 
     def close(self) -> None:
         self._store.close()
+
+    def _all_shelves(self, use: Use) -> list[Shelf]:
+        return [shelf for pool in self._pools if (shelf := self._shelf(pool, use))]
 
     def _shelf(self, pool: PoolName, use: Use) -> Shelf | None:
         if not (name := self._name_now(use)):
@@ -171,6 +182,8 @@ class KvsideStorage(HiCacheStorage):
         if not (shelf := self._shelf(transfer.name, "write")):
             return [False] * len(transfer.keys)
         parent = extra.prefix_keys[-1] if extra and extra.prefix_keys else None
+        if transfer.name == PoolName.KV:
+            self._hinter.write(self._all_shelves("write"), transfer.keys, parent)
         # A page that was declined would make its other parts useless, and those after it unless they name their parent.
         is_whole = len(self._pools) == 1 and self._forms[transfer.name][1] == str(transfer.name)
         optional = is_whole and extra is not None and extra.prefix_keys is not None

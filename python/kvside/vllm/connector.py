@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -20,6 +19,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from .._vllm_plugin import register
+from ..holds import Source
 from .messages import Saved, Step
 from .metrics import Counts, Metrics
 from .scheduler import Scheduler
@@ -29,6 +29,13 @@ from .watch import calling_core
 from .worker import Worker
 
 Finished = tuple[bool, dict[str, Any] | None]
+
+HIT_SOURCES = {
+    Source.MEMORY: CacheHitSource.HOST,
+    Source.PEER: CacheHitSource.P2P,
+    Source.DISK: CacheHitSource.DISK,
+    Source.OBJECT_STORE: CacheHitSource.EXTERNAL_UNSPECIFIED,  # vLLM's word for a remote store.
+}
 
 register()  # For an engine that names this module, and whose VLLM_PLUGINS leaves kvside out.
 
@@ -83,7 +90,9 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         self._parked: dict[Request, int] = getattr(scheduler, "_parked_reservations", {})  # From vLLM 0.36 on.
         self._unpark = getattr(scheduler, "_unreserve_parked", lambda _: None)
         has_siblings = getattr(scheduler.connector, "sub_connectors", [self]) != [self]
-        self._half = self._scheduler = Scheduler(self._vllm_config, self._kv_cache_manager, self._counts, has_siblings)
+        self._half = self._scheduler = Scheduler(
+            self._vllm_config, self._kv_cache_manager, self._counts, scheduler.kv_event_publisher, has_siblings
+        )
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -100,9 +109,8 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.admit(request, blocks, num_external_tokens)
 
     def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[CacheHitSource, int]:
-        pulled = self._scheduler.tokens_from_peers(request, num_external_tokens)
-        sources = {CacheHitSource.HOST: num_external_tokens - pulled, CacheHitSource.P2P: pulled}
-        return {source: tokens for source, tokens in sources.items() if tokens}
+        sources = self._scheduler.tokens_by_source(request, num_external_tokens)
+        return {HIT_SOURCES[source]: tokens for source, tokens in sources.items() if tokens}
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
         self._end_idle_reserves()
@@ -125,11 +133,7 @@ class KvsideConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.is_saving()
 
     def has_pending_push_work(self) -> bool:
-        reporter = self._scheduler.reporter
-        return self._scheduler.is_saving() or bool(reporter and reporter.is_busy())
-
-    def take_events(self) -> list[KVCacheEvent]:
-        return self._scheduler.reporter.take() if self._scheduler.reporter else []
+        return self._scheduler.is_saving()
 
     def request_finished(self, request: Request, block_ids: list[int]) -> Finished:
         return False, self._scheduler.finish(request)

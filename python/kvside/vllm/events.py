@@ -1,144 +1,189 @@
-"""Tells vLLM's KV-event publisher which blocks the sidecar holds, of those that this engine has saved or loaded.
+"""Tells vLLM's KV-event publisher which blocks the node holds and in which tier, whichever engine has stored them.
 
-The sidecar's events only say which keys to look up again. So one that is late, or lost, reports nothing false.
+A thread of its own does that, so an idle engine reports too. The sidecar's events only say which keys to look up again,
+so one that is late, or lost, reports nothing false.
 """
 
+import threading
 import time
-from collections import Counter
-from concurrent.futures import Future
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
-from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored, KVCacheEvent
+from vllm.config import VllmConfig
+from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, KVCacheEvent, KVEventBatch
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
 from vllm.v1.request import Request
 
 from .._shelves import batches
 from ..client import Client, Namespace
-from ..errors import Error
-from ..subscription import EventKind, Subscription
+from ..errors import CorruptError, Error
+from ..subscription import Event, EventCause, EventKind
+from .announced import Announced
 from .blocks import Geometry, Piece
+from .keys import KEY
 from .messages import OWN
-from .session import Session
+from .notes import Notes
+from .session import PROBE_SECONDS, Session
 from .settings import Settings
 from .shards import Spaces
 
-LOOK_SECONDS = 0.05  # The least time between looks for losses alone, and the most that one spends on reading events.
+LOOK_SECONDS = 0.05  # The most that a look waits for events, and the most that it spends on reading them.
+# The sidecar evicts a note at about the time of its object. One whose object is still there by now is stored again.
+REPAIR_SECONDS = 1.0
+NOTES_AT_ONCE = 256
 
 Offers = dict[bytes, tuple[Request, Piece]]  # What the sidecar may hold, by key.
-Block = tuple[int, bytes]  # A group, and vLLM's hash.
 
 
 class Reporter:
-    def __init__(self, settings: Settings, geometry: Geometry, manager: KVCacheManager) -> None:
-        self._geometry, self._manager = geometry, manager
-        self._all_spaces: Spaces | None = None
-        self._spaces: list[Namespace] = []
-        self._blocks: dict[bytes, list[Block]] = {}  # Those that end in each reported object.
-        self._copies: Counter[Block] = Counter()  # A block may be in a chunk, and in a unit too.
-        self._subscription: Subscription | None = None
-        self._reported: set[bytes] = set()  # While a look runs, it is its thread's.
-        self._offers: Offers = {}
-        self._look: Future[tuple[Offers, set[bytes]]] | None = None
-        self._doubted: set[bytes] = set()  # Kept through a look that fails.
-        self._looked_at = 0.0
-        self._is_void = False
-        self._session = Session(settings, "vllm events", lambda _: None)
+    def __init__(self, config: VllmConfig, geometry: Geometry, manager: KVCacheManager, publisher: Any) -> None:
+        self._notes, self._manager, self._publisher = Notes(config, geometry, manager), manager, publisher
+        self._announced = Announced()
+        self._wanted: list[Spaces] = []  # The namespaces to follow. A new list starts again.
+        self._closing = threading.Event()
+        self._session = Session(Settings.of(config), "vllm events", self._attach)
+        self._thread = threading.Thread(target=self._run, name="kvside-events", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
         self._session.close()
 
     def offer(self, offers: Offers) -> None:
-        if self._session.up:
-            self._offers |= offers
+        """The objects are stored by now, if they will ever be."""
+        if offers and self._session.up and (wanted := self._wanted):
+            self._session.ask(lambda client: self._write_notes(client, wanted[0], offers), is_brief=False)
 
-    def void(self, spaces: Spaces) -> None:
-        """Withdraws every block that it has reported, and goes on with these namespaces."""
-        self._offers, self._is_void, self._all_spaces = {}, bool(self._reported or self._look), spaces
+    def start_again(self, spaces: Spaces) -> None:
+        """Withdraws every block, and announces those of these namespaces.
 
-    def is_busy(self) -> bool:
-        return bool(self._look) or self._is_void or (bool(self._offers) and self._session.up)
+        After a reset, vLLM's next step would tell the routers to forget everything, so that word goes out now.
+        """
+        self._publish(self._manager.take_events())
+        self._wanted = [spaces] if spaces.names else []
 
-    def take(self) -> list[KVCacheEvent]:
-        if self._is_void and not self._look:
-            lost, self._reported, self._is_void = self._reported, set(), False
-            return self._describe({}, lost)
-        is_due = self._offers or time.monotonic() > self._looked_at + LOOK_SECONDS
-        if is_due and not self._look and self._session.up and (spaces := self._all_spaces) and spaces.names:
-            offers, self._offers = self._offers, {}
-            self._look = self._session.ask(lambda client: self._compare(client, spaces.open(client, OWN), offers))
-        if not (self._look and self._look.done()):
-            return []
-        look, self._look, self._looked_at = self._look, None, time.monotonic()
-        try:
-            return self._describe(*look.result())
-        except Error:
-            return []
+    def _attach(self, client: Client) -> None:
+        self._client = client
 
-    def _compare(self, client: Client, spaces: list[Namespace], offers: Offers) -> tuple[Offers, set[bytes]]:
-        """Gives the offers that are new, and the keys that are gone."""
-        if spaces is not self._spaces or not self._subscription:
-            if self._subscription:
-                self._subscription.close()
-            self._subscription = None
-            self._subscription, self._spaces = client.subscribe(spaces, changes_only=True), spaces
-        deadline = time.monotonic() + LOOK_SECONDS
-        while time.monotonic() < deadline and (events := self._subscription.read(0)):
-            if any(each.kind in (EventKind.RESET, EventKind.FLUSHED) for each in events):
-                self._doubted |= self._reported
-            self._doubted.update(each.key for each in events if each.kind == EventKind.REMOVED)
-        doubted = self._doubted & self._reported
-        fresh = [key for key in offers if key not in self._reported]
-        held = self._held(client, [*doubted, *fresh])
-        found, lost = {key: offers[key] for key in fresh if key in held}, doubted - held
-        self._reported -= lost
-        self._reported.update(found)
-        self._doubted = set()
-        return found, lost
+    def _write_notes(self, client: Client, spaces: Spaces, offers: Offers) -> None:
+        space, ending = spaces.open(client, OWN)[0], self._notes.ending
+        for keys in batches(list(offers), 1):
+            found = zip(keys, client.find(space, keys), client.find(space, [key + ending for key in keys]), strict=True)
+            notes = ((key, self._notes.write(*offers[key])) for key, is_held, has_note in found if is_held > has_note)
+            if new := {key + ending: note for key, note in notes if note}:
+                client.put(space, new, new.values())
 
-    def _held(self, client: Client, keys: list[bytes]) -> set[bytes]:
-        ranks, held = len(self._spaces), set[bytes]()
-        for some in batches(keys, ranks):
-            found = client.find(self._spaces, some)
-            held.update(key for i, key in enumerate(some) if all(found[i * ranks : (i + 1) * ranks]))
-        return held
+    def _publish(self, events: list[KVCacheEvent]) -> None:
+        if events:
+            with suppress(RuntimeError):  # vLLM shuts its publisher down before its connector.
+                self._publisher.publish(KVEventBatch(ts=time.time(), events=events))
 
-    def _describe(self, found: Offers, lost: set[bytes]) -> list[KVCacheEvent]:
-        stored, by_group = [], dict[int, list[bytes | int]]()
-        for key, (request, (group, start, end)) in found.items():
-            size, blocks = self._geometry.groups[group].block, self._blocks.setdefault(key, [])
-            for last in range(start - start % size + size, end + 1, size):
-                blocks.append(block := (group, self._hash_at(request, last)))
-                self._copies[block] += 1
-                if self._copies[block] == 1:
-                    stored.append(self._stored(request, group, last - size, last))
-        for block in (block for key in lost for block in self._blocks.pop(key, ())):
-            self._copies[block] -= 1
-            if not self._copies[block]:
-                del self._copies[block]
-                by_group.setdefault(block[0], []).append(maybe_convert_block_hash(block[1]))
-        return [*(BlockRemoved(hashes, MEDIUM_CPU, group_idx=group) for group, hashes in by_group.items()), *stored]
+    def _move(self, changes: dict[bytes, tuple[str | None, bytes]]) -> None:
+        for events in self._announced.move(changes):
+            self._publish(events)
+            time.sleep(0)  # A hook would else wait 5 ms for the interpreter.
 
-    def _hash_at(self, request: Request, end: int) -> bytes:
-        digest: bytes = request.block_hashes[end // self._manager.block_pool.hash_block_size - 1]
-        return digest
+    def _run(self) -> None:
+        followed = self._wanted
+        while not self._closing.is_set():
+            if self._wanted is not followed:
+                followed = self._wanted
+                self._move({key: (None, note) for key, (_, note) in self._announced.objects.items()})
+            with suppress(Error):
+                if followed and self._session.up:
+                    spaces = followed[0].open(self._client, OWN)
+                    follower = Follower(self._client, spaces, self._notes.ending, self._announced)
+                    with self._client.subscribe(spaces, changes_only=True, tiers=True) as subscription:
+                        while self._wanted is followed and not self._closing.is_set():
+                            deadline = time.monotonic() + LOOK_SECONDS
+                            while (left := deadline - time.monotonic()) > 0:
+                                follower.take(subscription.read(left))
+                            self._move(follower.look())
+                    continue
+            self._closing.wait(PROBE_SECONDS)
 
-    def _stored(self, request: Request, group: int, start: int, end: int) -> BlockStored:
-        adapter, (kind, window) = request.lora_request, self._manager.kv_cache_event_metadata[group]
-        # With a draft model, the hashes of vLLM 0.35 cover tokens beyond their block.
-        pool = self._manager.block_pool
-        extra_keys = getattr(pool, "generate_event_extra_keys", generate_block_hash_extra_keys)
-        beyond = request.all_token_ids[end : end + getattr(pool, "num_hash_lookahead_tokens", 0)]
-        return BlockStored(
-            block_hashes=[maybe_convert_block_hash(self._hash_at(request, end))],
-            parent_block_hash=maybe_convert_block_hash(self._hash_at(request, start)) if start else None,
-            token_ids=request.all_token_ids[start:end],
-            block_size=end - start,
-            lora_id=adapter.adapter_id if adapter else None,
-            medium=MEDIUM_CPU,
-            lora_name=adapter.name if adapter else None,
-            extra_keys=to_event_extra_keys([extra_keys(request, start, end, 0)[0]]),
-            group_idx=group,
-            kv_cache_spec_kind=kind,
-            kv_cache_spec_sliding_window=window,
-            **({"lookahead_token_ids": [beyond]} if beyond else {}),
-        )
+
+class Follower:
+    """Finds out what has changed in an engine's namespaces. After an error it is of no more use."""
+
+    def __init__(self, client: Client, spaces: list[Namespace], ending: bytes, announced: Announced) -> None:
+        self._client, self._spaces, self._ending, self._known = client, spaces, ending, announced.objects
+        self._noted: set[bytes] = set()  # The keys whose note the sidecar has.
+        self._doubted: set[bytes] = set()
+        self._removed: set[bytes] = set()  # On request, so their tokens must go too.
+        self._lost_notes: dict[bytes, float] = {}
+        self._must_list = False
+
+    def take(self, events: Iterable[Event]) -> None:
+        for kind, cause, _, key, _, _ in events:
+            if kind in (EventKind.RESET, EventKind.FLUSHED):
+                self._must_list = True
+            elif len(key) == KEY.size:
+                self._doubted.add(key)
+                if kind == EventKind.REMOVED and cause == EventCause.REQUEST:
+                    self._removed.add(key)
+            elif key[KEY.size :] == self._ending and kind == EventKind.REMOVED:
+                self._noted.discard(key[: KEY.size])
+                self._lost_notes.setdefault(key[: KEY.size], time.monotonic())
+            elif key[KEY.size :] == self._ending:
+                self._noted.add(key[: KEY.size])
+                self._doubted.add(key[: KEY.size])
+
+    def look(self) -> dict[bytes, tuple[str | None, bytes]]:
+        """Gives the objects whose medium is not the one that was announced."""
+        if self._must_list:
+            keys = (each.key for each in self._client.entries(self._spaces[0]))
+            self._noted = {key[: KEY.size] for key in keys if key[KEY.size :] == self._ending}
+            self._doubted |= self._noted | self._known.keys()
+            self._lost_notes = dict.fromkeys(self._known.keys() - self._noted, time.monotonic())
+            self._must_list = False
+        doubted, self._doubted = [key for key in self._doubted if key in self._noted or key in self._known], set()
+        media = self._media(doubted)
+        notes = self._read_notes([key for key in doubted if media[key] and key not in self._known])
+        changes = {key: (media[key], note) for key, note in notes.items()}
+        for key in doubted:
+            if (known := self._known.get(key)) and known[0] != media[key]:
+                changes[key] = media[key], known[1]
+        removed, self._removed = [key for key in self._removed if key in self._noted and not media.get(key)], set()
+        for some in batches(removed, 1):
+            self._client.remove(self._spaces[0], [key + self._ending for key in some])
+        self._repair_notes(media)
+        return changes
+
+    def _media(self, keys: list[bytes]) -> dict[bytes, str | None]:
+        media: dict[bytes, str | None] = dict.fromkeys(keys)
+        ranks = len(self._spaces)
+        for medium in MEDIUM_CPU, MEDIUM_STORAGE:
+            for some in batches([key for key in keys if not media[key]], ranks):
+                found = self._client.find(self._spaces, some, ram=medium == MEDIUM_CPU)
+                media.update((key, medium) for i, key in enumerate(some) if all(found[i * ranks : (i + 1) * ranks]))
+        return media
+
+    def _read_notes(self, keys: list[bytes]) -> dict[bytes, bytes]:
+        """A note that finds no room in the arena is tried again at the next look."""
+        notes = {}
+        for first in range(0, len(keys), NOTES_AT_ONCE):
+            some = keys[first : first + NOTES_AT_ONCE]
+            names = [key + self._ending for key in some]
+            with self._client.lock(self._spaces[0], names, each=True, local=True, peek=True) as lease:
+                is_cut = lease.wait().shortfall
+                copies = [bytearray(each.size if each else 0) for each in lease.objects()]
+                try:
+                    lease.read(copies)
+                except CorruptError:  # The sidecar has dropped those.
+                    copies, is_cut = [], True
+            notes |= {key: bytes(copy) for key, copy in zip(some, copies, strict=False) if copy}
+            self._doubted.update(key for key in some if is_cut and key not in notes)
+        return notes
+
+    def _repair_notes(self, media: dict[bytes, str | None]) -> None:
+        due = [key for key, since in self._lost_notes.items() if since + REPAIR_SECONDS < time.monotonic()]
+        for key in due:
+            del self._lost_notes[key]
+        lacking = [key for key in due if key in self._known and key not in self._noted and media.get(key, True)]
+        for some in batches(lacking, 1):
+            keys, notes = [key + self._ending for key in some], [self._known[key][1] for key in some]
+            with suppress(Error):
+                self._client.put(self._spaces[0], keys, notes, chained=False)

@@ -2,15 +2,17 @@
 
 import threading
 import time
+from collections import Counter
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
+from .._hints import Links
 from .._shelves import batches
 from ..client import Client
 from ..errors import Error
-from ..holds import Lease
-from .blocks import Geometry
+from ..holds import Lease, Source
+from .blocks import Geometry, Piece
 from .search import Hit, Query, Search
 from .session import Session, log
 from .settings import Settings
@@ -40,17 +42,19 @@ class Locks:
         self._taken: set[Lock] = set()  # Those that may hold something. The threads that search add them.
         self._taking = threading.Lock()
         self._is_full = self._has_asked_again = False
+        self._links = Links(settings, log)
         self.spaces = Spaces(shards, None)
         self.session = Session(settings, "vllm scheduler", self._attach, LOCKS_AHEAD)
 
     def _attach(self, client: Client) -> None:
-        self.client, self.address = client, str(self._read_stats(client)["listen"])
+        self.address = str(self._read_stats(client)["listen"])
         self.spaces.announce(client)
 
     def _read_stats(self, client: Client) -> dict[str, Any]:
         stats: dict[str, Any] = client.report()
-        self._most = stats["bytes_capacity"] * self._settings.lock_share
-        return stats
+        kept = stats["bytes_pinned"] + stats.get("bytes_retained", 0)
+        self._most = (stats["bytes_capacity"] - kept) * self._settings.lock_share
+        return stats | {"bytes_held": stats["bytes_held"] - kept}
 
     def rename(self, weights: str | None) -> None:
         self.spaces = Spaces(self._shards, weights)
@@ -79,9 +83,11 @@ class Locks:
 
     def _take(self, client: Client, lock: Lock) -> Hit | None:
         """If a pull falls short, a second search settles for what has arrived."""
+        if lock.query.peer != self.address:
+            self._links.open(client, lock.query.peer)
         query, deadline = lock.query, time.monotonic() + self._settings.peer_timeout
         spaces = {each: lock.spaces.open(client, each) for each in lock.spaces.splits(client, query.is_handover)}
-        pulled = 0
+        sources: dict[Piece, Source] = {}
         for until in deadline, 0.0:
             hit, size = Search(self._geometry, query, client, spaces, until).run(), 0
             if not hit.objects or lock.is_released:
@@ -106,9 +112,9 @@ class Locks:
                 while not (result := lease.wait(timeout=0.1)).done and not lock.is_released:
                     pass
                 is_whole = is_whole and result.hits == len(some)
-                pulled += sum(each.end - each.start for each in some[result.hits - result.peer_hits : result.hits])
+                sources |= {piece: source for piece, source in zip(some, lease.sources(), strict=False) if source}
             if is_whole:
-                hit.peer_share = min(pulled / sum(each.end - each.start for _, some in parts for each in some), 1)
+                hit.shares = _shares([each for _, some in parts for each in some], sources, query.start, hit.end)
                 return hit
         return Hit(query.start)
 
@@ -149,3 +155,11 @@ class Locks:
     def _resize(self, lock: Lock, size: int) -> None:
         self._size += size - lock.size
         lock.size = size
+
+
+def _shares(pieces: list[Piece], sources: dict[Piece, Source], start: int, end: int) -> dict[Source, float]:
+    """Only the tokens that are loaded count, since a chunk may reach past either end of them."""
+    tokens = Counter[Source]()
+    for piece in pieces if sources else ():
+        tokens[sources.get(piece, Source.MEMORY)] += min(piece.end, end) - max(piece.start, start)
+    return {source: count / tokens.total() for source, count in tokens.items() if source}

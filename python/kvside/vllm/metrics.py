@@ -8,6 +8,8 @@ COUNTERS = {
     "locks": "Searches for a hit that the scheduler started.",
     "hit_tokens": "Tokens that the engine began to load instead of computing them.",
     "peer_hit_tokens": "Those of the hit tokens that came from a peer.",
+    "disk_hit_tokens": "Those that came from this node's disk.",
+    "object_store_hit_tokens": "Those that came from the object store.",
     "bypassed_requests": "Requests that were scheduled with no lookup, since the sidecar was down.",
     "short_handovers": "Requests for which less came from the prefill engine than it announced.",
     "failed_loads": "Loads that failed. Their requests are computed.",

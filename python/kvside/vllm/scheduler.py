@@ -19,9 +19,11 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from ..holds import Source
 from .blocks import Geometry
 from .events import Offers, Reporter
-from .handover import Handover, Links, is_decoded_elsewhere, is_prefilled_elsewhere
+from .handover import Handover, is_decoded_elsewhere, is_prefilled_elsewhere
+from .hints import Hinted, Hinter
 from .identity import media_is_named_by_request
 from .keys import Keys
 from .ledger import Ledger
@@ -64,6 +66,8 @@ class State:
     is_mixed: bool = False  # Whether it builds on what vLLM has cached of another version.
     may_save: bool = True
     handover: Handover | None = None
+    hinted: Hinted | None = None
+    peer: str = ""  # The node to link to before a lookup.
     handover_began: float = 0
     not_before: float = 0
     lock: Lock | None = None
@@ -82,7 +86,9 @@ class State:
 
 
 class Scheduler:
-    def __init__(self, config: VllmConfig, manager: KVCacheManager, counts: Counts, has_siblings: bool) -> None:
+    def __init__(
+        self, config: VllmConfig, manager: KVCacheManager, counts: Counts, publisher: Any, has_siblings: bool
+    ) -> None:
         """The siblings are the other connectors of a MultiConnector."""
         self._config, self._counts, self._has_siblings = config, counts, has_siblings
         settings = self._settings = Settings.of(config)
@@ -102,7 +108,7 @@ class Scheduler:
         is_whole = config.parallel_config.world_size == 1 and len(geometry.groups) == len(geometry.dense) == 1
         may_be_declined = is_whole and config.kv_transfer_config.is_kv_consumer
         self._planner = Planner(geometry, manager, self._shards.unit_bytes, may_be_declined)
-        self._links = Links(settings)
+        self._hinter = Hinter(geometry, self._locks.session)
         self._turns = itertools.count()
         self._states: dict[str, State] = {}
         self._step = Step(0)
@@ -113,21 +119,23 @@ class Scheduler:
         # A sibling may load within a step. vLLM learns of a failure only after that step, and shares the blocks at once.
         self._unconfirmed_until = 0
         reports = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
-        self.reporter = Reporter(settings, geometry, manager) if reports else None
+        self._reporter = Reporter(config, geometry, manager, publisher) if reports else None
         self._weights: str | None = None
         self._settle()
 
     def close(self) -> None:
         self._watch.close()
         self._locks.session.close()
-        if self.reporter:
-            self.reporter.close()
+        if self._reporter:
+            self._reporter.close()
 
     def add(self, request: Request) -> None:
         if not self._states:
             self._planner.pause(False)
             self._watch.end_idleness()
-        self._states[request.request_id] = State(request, next(self._turns))
+        hinted = self._hinter.begin(request, self._locks.spaces)
+        peer = hinted.hints.peer if hinted else ""
+        self._states[request.request_id] = State(request, next(self._turns), hinted=hinted, peer=peer)
 
     def match(self, request: Request, computed: int) -> int | None:
         """How many tokens a load would add, or None if that is not known yet. vLLM asks again in every step."""
@@ -169,13 +177,23 @@ class Scheduler:
             table = blocks.blocks[number][first : -(-hit.end // group.block)]
             spans[number] = Span(first * group.block, hit.end, group.block, [each.block_id for each in table])
         self._step.loads.append(Load(request.request_id, state.lock.spaces.names, state.adapter, hit.objects, spans))
-        if self.reporter:
-            self.reporter.offer({key: (request, piece) for piece, key in hit.objects.get(OWN, {}).items()})
+        if self._reporter:
+            self._reporter.offer({key: (request, piece) for piece, key in hit.objects.get(OWN, {}).items()})
+        if state.hinted:
+            state.hinted.loaded |= hit.objects.get(OWN, {})
         self._counts.add("hit_tokens", tokens)
-        self._counts.add("peer_hit_tokens", self.tokens_from_peers(request, tokens))
+        for source, count in self.tokens_by_source(request, tokens).items():
+            if source:
+                self._counts.add(f"{source.name.lower()}_hit_tokens", count)
 
-    def tokens_from_peers(self, request: Request, tokens: int) -> int:
-        return round(tokens * self._states[request.request_id].hit.peer_share)
+    def tokens_by_source(self, request: Request, tokens: int) -> dict[Source, int]:
+        """The counts add up, however they are rounded."""
+        counts, share, counted = {}, 0.0, 0
+        for source, more in self._states[request.request_id].hit.shares.items():
+            share += more
+            counts[source] = min(round(tokens * share), tokens) - counted
+            counted += counts[source]
+        return counts | {Source.MEMORY: tokens - counted}
 
     def plan(self, output: SchedulerOutput) -> Step:
         if self._states:
@@ -201,7 +219,7 @@ class Scheduler:
                 states = output.kv_connector_block_state.boundary_state_offloads.get(request_id, [])
                 self._plan_saves(state, batch, tokens, states, is_first)
             if batch.saves:
-                self._planner.hold(batch)
+                self._hold(state, batch)
                 batches.append(batch)
                 offers |= self._offers(state, batch)
         if batches:
@@ -209,6 +227,7 @@ class Scheduler:
             self._saving[self._step.number] = len(self._shards.duties), batches, offers
         self._locks.next_step()
         self._watch.next_step()
+        self._pass_on_hints()
         step, self._step = self._step, Step(self._step.number + 1)
         return step
 
@@ -224,6 +243,7 @@ class Scheduler:
                 self._distrust(adapter)
             for number, ended in news.workers.items():
                 self._end_saves(number, ended)
+            self._pass_on_hints()
         for request_id in output.finished_recving or ():
             if (state := self._states.get(request_id)) and state.phase is Phase.LOADING:
                 self._end_load(state, request_id in output.failed_recving)
@@ -236,15 +256,22 @@ class Scheduler:
         if is_current and state.phase is Phase.COMPUTING and request.num_computed_tokens and self._may_save():
             self._plan(state, batch := Batch()).end_answer()
             if batch.saves:
-                self._planner.hold(batch)
+                self._hold(state, batch)
                 self._answers.append((state, batch, self._watch.doubts))
         self._planner.pause(not self._states)
+        if state.hinted:
+            keys = self._keys(state) if state.is_cached and state.weights == self._weights else None
+            self._hinter.end(request, state.hinted, keys, self._locks.spaces, self._step.number)
+            self._pass_on_hints()
         if state.version is None or state.is_mixed or not state.handed_over:
             return None
         return Handover(state.version, state.handed_over, self._locks.address).params(self._has_siblings)
 
     def reset_siblings(self) -> None:
         self._siblings_blocks.clear()
+
+    def _pass_on_hints(self) -> None:
+        self._hinter.tick(min(self._saving, default=self._step.number if self._answers else None))
 
     def _is_cache_usable(self) -> bool:
         return self._locks.session.up and time.monotonic() >= self._unready_until
@@ -265,10 +292,10 @@ class Scheduler:
         self._void_reports()
 
     def _void_reports(self) -> None:
-        if self.reporter:
+        if self._reporter:
             for _, _, offers in self._saving.values():
                 offers.clear()
-            self.reporter.void(self._locks.spaces)
+            self._reporter.start_again(self._locks.spaces)
 
     def _identify(self, state: State) -> None:
         """For a request that has no blocks."""
@@ -337,6 +364,8 @@ class Scheduler:
         end = self._wanted_end(state)
         if end <= state.start < LONG_TOKENS:
             return Hit(state.start)
+        if state.hinted and state.hinted.invalidation and not state.hinted.invalidation.done():
+            return None
         if state.lock is None:
             if not self._is_cache_usable():
                 state.was_bypassed = True
@@ -354,7 +383,9 @@ class Scheduler:
         if time.monotonic() < state.not_before:
             return None
         known = self._geometry.known(state.request.num_tokens)
-        if lock := self._locks.start(Query(self._keys(state), state.start, end, known, bool(state.handover))):
+        if lock := self._locks.start(
+            Query(self._keys(state), state.start, end, known, bool(state.handover), state.peer)
+        ):
             self._counts.add("locks")
             state.not_before = time.monotonic()
             state.handover_began = state.handover_began or state.not_before
@@ -366,8 +397,7 @@ class Scheduler:
         if waited >= self._settings.timeout or not self._locks.session.up:
             self._counts.add("short_handovers")
             return False
-        if not waited:
-            self._links.open(self._locks.client, handover.peer)
+        state.peer = handover.peer
         self._release(state)
         state.not_before = time.monotonic() + min(max(waited / 2, RETRY_SECONDS[0]), RETRY_SECONDS[1])
         return True
@@ -428,6 +458,12 @@ class Scheduler:
             plan.partial_block(tail)
             state.handed_over = tail
 
+    def _hold(self, state: State, batch: Batch) -> None:
+        self._planner.hold(batch)
+        for save in batch.saves:
+            if state.hinted:
+                state.hinted.saved |= save.objects
+
     def _take_answers(self) -> tuple[list[Batch], Offers]:
         """Their blocks hold no KV any more if the engine has slept since, and their namespace may be another."""
         batches: list[Batch] = []
@@ -448,11 +484,11 @@ class Scheduler:
             return
         for batch in batches:
             self._planner.release(batch)
-        if self.reporter:
-            self.reporter.offer(offers)
+        if self._reporter:
+            self._reporter.offer(offers)
 
     def _offers(self, state: State, batch: Batch) -> Offers:
-        saves = batch.saves if self.reporter else []
+        saves = batch.saves if self._reporter else []
         return {key: (state.request, piece) for save in saves for piece, key in save.objects.items()}
 
 

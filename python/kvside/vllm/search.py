@@ -8,6 +8,7 @@ from typing import Any
 
 from .._shelves import batches
 from ..client import Client, Namespace
+from ..holds import Source
 from .blocks import Geometry, Group, Piece
 from .keys import Keys
 from .messages import Objects
@@ -22,6 +23,7 @@ class Query:
     end: int  # The most that it may have after a load.
     known: int  # The tokens that have keys.
     is_handover: bool
+    peer: str = ""  # A node that the request names as a source.
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Hit:
     stored: int = 0  # The dense groups need not be saved up to here.
     junction: int = 0  # Another prompt has had the same tokens up to here, but left no state or window at this point.
     objects: dict[int, Objects] = field(default_factory=dict)  # By split, with parents before their children.
-    peer_share: float = 0
+    shares: dict[Source, float] = field(default_factory=dict)  # Of the tokens that were not in this node's memory.
 
 
 class Search:

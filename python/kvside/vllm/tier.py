@@ -46,13 +46,13 @@ class KvsideTier(SecondaryTierManager):
     medium = Medium.CPU
 
     def __init__(self, offloading_spec: Any, **given: Any) -> None:
-        options = {each.name: given.pop(each.name) for each in fields(Options) if each.name in given}
+        options = Options.parse({each.name: given.pop(each.name) for each in fields(Options) if each.name in given})
         super().__init__(offloading_spec, **given)
         self._core = calling_core()
         config = self._config = self._core.vllm_config
         if reason := unsupported_engine(config) or _unsupported_keys(config):
             raise ValueError(f"kvside's tier does not support {reason}")
-        self._watch = Watch(config, Options.parse(options).model_id)
+        self._watch = Watch(config, options.model_id)
         self._store = Store("vllm tier", options)
         self._facts = settings_facts(config) | facts_of(offloading_spec.config, "offloading", HARMLESS)
         self._facts |= {"hash": str(_hashing(config)), "chunk_bytes": str(self.block_size_bytes)}

@@ -101,13 +101,15 @@ void EventStream::stored(Slot slot, const Arrival& arrival) {
 
 void EventStream::removed(Slot slot, Departure why) {
   const ObjectRecord& object = store_.objects[slot];
-  if (why != Departure::kToDisk) lost(*store_.namespaces.at(object.space), object.key(), why, object.size);
+  lost(*store_.namespaces.at(object.space), object.key(), why, object.size);
 }
 
 void EventStream::lost(const NamespaceRecord& space, std::string_view key, Departure why, uint64_t size) {
   if (why == Departure::kFlushed) return;
   const kvs_event_cause otherwise = why == Departure::kExpired ? KVS_CAUSE_EXPIRY : KVS_CAUSE_REQUEST;
-  draft_.add(KVS_EVENT_REMOVED, why == Departure::kEvicted ? KVS_CAUSE_EVICTION : otherwise, space, key, "", size);
+  const bool stays = why == Departure::kToDisk;
+  draft_.add(stays ? KVS_EVENT_ON_DISK : KVS_EVENT_REMOVED,
+             stays || why == Departure::kEvicted ? KVS_CAUSE_EVICTION : otherwise, space, key, "", size);
   publish_soon();
 }
 
@@ -155,9 +157,10 @@ void EventStream::answer(const Request& request, const Caller& caller) {
 }
 
 uint64_t EventStream::draft_page(uint64_t first) {
-  return store_.walk(first, Draft::kEventsMax, [this](const Sighting& object) {
+  return store_.walk(first, Draft::kEventsMax / 2, [this](const Sighting& object) {
     if (object.slot != kNoSlot) return draft_.add_stored(KVS_CAUSE_SNAPSHOT, object.slot);
-    draft_.add(KVS_EVENT_STORED, KVS_CAUSE_SNAPSHOT, object.space, object.key, "", object.size);
+    for (const kvs_event_kind kind : {KVS_EVENT_STORED, KVS_EVENT_ON_DISK})
+      draft_.add(kind, KVS_CAUSE_SNAPSHOT, object.space, object.key, "", object.size);
   });
 }
 

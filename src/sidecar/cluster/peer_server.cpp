@@ -1,18 +1,9 @@
 #include "sidecar/cluster/peer_server.h"
 
-#include "protocol/key_file.h"
 #include "sidecar/loop/bind_port.h"
 
 namespace kvside {
 namespace {
-
-ClusterKeys read_key_file(const std::string& path) {
-  const KeyFile file(path, "--cluster-key");
-  if (file.is_public) log(Level::kWarning, "every user can read {:?}; chmod 600 it", path);
-  ClusterKeys keys;
-  for (const std::string& key : file.keys) keys.push_back(std::make_shared<ClusterKey>(key));
-  return keys;
-}
 
 std::string text_of(const SocketAddress& address) { return Address{address.host(), address.port()}.text(); }
 
@@ -23,7 +14,7 @@ Peers::Place::Place(const Config& config)
             config.stream_port,
             config.cluster_key.empty() && !config.insecure},
       devices(payload::Devices::choose(config.transport, config.devices, ports.address, config.size)),
-      keys(config.cluster_key.empty() ? ClusterKeys() : read_key_file(config.cluster_key)) {
+      keys(read_cluster_keys(config.cluster_key)) {
   if (!config.directory.empty()) directory.emplace(config.directory, config.directory_ca);
   if (directory && ports.address.is_wildcard()) {
     throw Error(KVS_INVALID, "--directory tells others this node's --listen, so that cannot be a wildcard address");
@@ -49,11 +40,11 @@ void Peers::Place::check_port() const {
 }
 
 Peers::Peers(const Config& config, const Place& place, zmq::context_t& sockets, Reactor& reactor,
-             const Records& records, std::span<char> arena, int arena_file, Fetches& fetches, Removals& removals)
+             const Records& records, std::span<char> arena, int arena_file, Fetches& fetches, FlushOrders& flush_orders)
     : stream_port(config.stream_port),
       auth(place.keys.empty() ? nullptr : std::make_unique<PeerAuth>(place.keys, reactor)),
       limits(fetches.store.objects, config.peer_limit_bytes),
-      orders(config, fetches.store, removals),
+      orders(flush_orders),
       engine({arena, arena_file, place.devices, std::max<size_t>(config.streams, place.devices.addresses.size()),
               config.peer_timeout, place.ports.is_for_own_user},
              auth ? auth->secrets() : std::vector<Secret>()),
@@ -64,8 +55,7 @@ Peers::Peers(const Config& config, const Place& place, zmq::context_t& sockets, 
       server(auth ? auth->context() : sockets, reactor, records, "tcp://" + text_of(listeners.address()),
              listeners.hand_over(auth ? auth->guard() : Prepare())),
       leases(context, links, role, reactor, server),
-      pushes(context, links, leases, role, server),
-      key_file_(config.cluster_key) {
+      pushes(context, links, leases, role, server) {
   role.address = text_of(listeners.address());
   set_role(config.role, Clock::now());
   reactor.watch(engine.fd(), [this] { return take_news(); });
@@ -82,17 +72,10 @@ Peers::Peers(const Config& config, const Place& place, zmq::context_t& sockets, 
   });
 }
 
-void Peers::reload_keys(Time now) {
-  if (!auth) return;
-  try {
-    const ClusterKeys keys = read_key_file(key_file_);
-    auth->set_keys(keys);
-    engine.admit(auth->secrets());
-    links.set_keys(keys, now);
-    log(Level::kInfo, "the cluster keys are now {}", fingerprints());
-  } catch (const Error& error) {
-    log(Level::kError, "{}; the keys stay {}", error.what(), fingerprints());
-  }
+void Peers::set_keys(const ClusterKeys& keys, Time now) {
+  auth->set_keys(keys);
+  engine.admit(auth->secrets());
+  links.set_keys(keys, now);
 }
 
 const PeerAuth::Pass* Peers::authenticate(const Caller& caller) const {

@@ -23,20 +23,19 @@ class Peers {
   };
 
   Peers(const Config& config, const Place& place, zmq::context_t& sockets, Reactor& reactor, const Records& records,
-        std::span<char> arena, int arena_file, Fetches& fetches, Removals& removals);
+        std::span<char> arena, int arena_file, Fetches& fetches, FlushOrders& flush_orders);
 
-  // Reads --cluster-key again. If that fails, it logs why and keeps the keys that it has.
-  void reload_keys(Time now);
+  // Only for a node that has started with keys.
+  void set_keys(const ClusterKeys& keys, Time now);
   void set_role(std::string_view name, Time now);
 
   [[nodiscard]] const std::string& address() const { return role.address; }
-  [[nodiscard]] std::string fingerprints() const { return auth ? auth->fingerprints() : ""; }
 
   uint16_t stream_port;            // 0 for that of --listen.
   std::unique_ptr<PeerAuth> auth;  // Null if there is no key. It outlives the sockets of its context.
   Role role;
   PeerLimits limits;
-  FlushOrders orders;
+  FlushOrders& orders;
   payload::Engine engine;
   Listeners listeners;
   PeerContext context;
@@ -50,8 +49,6 @@ class Peers {
   const PeerAuth::Pass* authenticate(const Caller& caller) const;
   void greet(const Request& hello, const Caller& caller);
   bool take_news();
-
-  std::string key_file_;
 };
 
 inline Peers& need_peers(Peers* peers) {

@@ -2,11 +2,12 @@
 
 namespace kvside::disk {
 
-Backlog::Backlog(Store& store, const Records& records)
+Backlog::Backlog(Store& store, const Records& records, uint64_t parts)
     : objects_(store.objects),
       namespaces_(store.namespaces),
-      bytes_max_(records.arena_bytes() / 2),
-      pins_max_(std::max<uint64_t>(1, records.max_objects() / 2)),
+      parts_(parts),
+      bytes_max_(std::max<uint64_t>(1, records.arena_bytes() / parts)),
+      pins_max_(std::max<uint64_t>(1, records.max_objects() / parts)),
       places_(records.objects.all().size()) {}
 
 bool Backlog::add(Slot slot) {
@@ -37,13 +38,22 @@ bool Backlog::is_wanted(Slot slot) const {
   return namespaces_.at(objects_[slot].space)->state == State::kLive && objects_.ttl_seconds(slot) == 0;
 }
 
-void Backlog::settle() {
+bool Backlog::settle(bool may_pin) {
+  may_pin_ = may_pin;
   for (const Slot slot : std::exchange(removed_, {})) release(slot);
   pin_more();
+  for (size_t steps = 0; !may_pin && !pinned_.empty() && steps < kChangesPerSlice; ++steps) {
+    const Slot slot = pinned_.back();
+    unpinned_.splice(unpinned_.begin(), pinned_, places_[slot].at);
+    places_[slot].list = &unpinned_;
+    release(slot);
+  }
+  return !may_pin && !pinned_.empty();
 }
 
 bool Backlog::fits_arena(Slot slot) const {
-  return all_.pins < pins_max_ && all_.bytes + extent_bytes(objects_[slot].size) <= bytes_max_;
+  const uint64_t bytes = all_.bytes + extent_bytes(objects_[slot].size) + objects_.bytes_kept() / parts_;
+  return may_pin_ && all_.pins < pins_max_ && (all_.pins == 0 || bytes <= bytes_max_);
 }
 
 // A single object always fits, or a large one would never be written.
@@ -53,8 +63,8 @@ bool Backlog::fits_quota(Slot slot) const {
   const uint64_t quota = namespaces_.tenants[namespaces_.usage(object.space).tenant].quota_bytes();
   // A quota has the same share of the records as of the bytes.
   return quota == 0 || held.pins == 0 ||
-         (held.bytes + extent_bytes(object.size) <= quota / 2 &&
-          held.pins < __uint128_t{quota / 2} * pins_max_ / bytes_max_);
+         (held.bytes + extent_bytes(object.size) <= quota / parts_ &&
+          held.pins < __uint128_t{quota / parts_} * pins_max_ / bytes_max_);
 }
 
 void Backlog::pin(Slot slot) {

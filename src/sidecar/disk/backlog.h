@@ -6,19 +6,21 @@
 
 namespace kvside::disk {
 
-// The objects that wait to be written, in order. Those at the front are pinned, up to half the arena's bytes and half
-// its records, and half of a namespace's quota. The rest take their chance: each is pinned in its turn, unless it is
-// evicted first.
+// The objects that wait to be written, in order. Those at the front are pinned, up to a share of the arena's records,
+// of its bytes that are not kept anyway, and of a namespace's quota. The rest take their chance: each is pinned in its
+// turn, unless it is evicted first.
 class Backlog {
  public:
-  Backlog(Store& store, const Records& records);
+  // The share is one in `parts`.
+  Backlog(Store& store, const Records& records, uint64_t parts);
 
   // For an object that does not wait yet. False if it is too large ever to be pinned.
   [[nodiscard]] bool add(Slot slot);
   // Returns whether the object was waiting. add() and remove() free nothing, so the store's observer may call them.
   bool remove(Slot slot);
-  // Unpins what was removed, and pins the next in its place.
-  void settle();
+  // Unpins what was removed, and pins the next in its place. Unless it `may_pin`, it unpins some of the rest, and
+  // returns whether more are left.
+  bool settle(bool may_pin = true);
 
   // Those that are pinned.
   [[nodiscard]] const std::list<Slot>& ready() const { return pinned_; }
@@ -29,6 +31,7 @@ class Backlog {
   void release(Slot slot);
 
   [[nodiscard]] uint64_t size() const { return all_.pins + unpinned_.size(); }
+  [[nodiscard]] bool is_full() const { return !unpinned_.empty(); }
   // These two leave out what was taken.
   [[nodiscard]] bool has(Slot slot) const { return places_[slot].list != nullptr; }
   [[nodiscard]] uint64_t bytes() const { return bytes_; }
@@ -51,7 +54,8 @@ class Backlog {
 
   Objects& objects_;
   const Namespaces& namespaces_;
-  uint64_t bytes_max_, pins_max_, bytes_ = 0;
+  uint64_t parts_, bytes_max_, pins_max_, bytes_ = 0;
+  bool may_pin_ = true;
   Held all_;
   std::vector<Held> by_space_ = std::vector<Held>(kNamespacesMax);
   std::list<Slot> pinned_, unpinned_;

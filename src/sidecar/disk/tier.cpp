@@ -36,7 +36,7 @@ Tier::Tier(Folders& folders, const Config& config, std::span<char> arena, const 
       jobs_(jobs),
       reactor_(reactor),
       counters_{.drives_lost = folders.left_out},
-      backlog_(store, records),
+      backlog_(store, records, 2),
       shared_{arena,
               store,
               verifier,

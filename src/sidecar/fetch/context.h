@@ -5,6 +5,7 @@
 
 #include "payload/engine.h"
 #include "sidecar/disk/tier.h"
+#include "sidecar/object_store/tier.h"
 #include "sidecar/peers/link.h"
 #include "sidecar/peers/peer_limits.h"
 #include "sidecar/peers/role.h"
@@ -14,7 +15,7 @@ namespace kvside {
 
 struct PullCounters {
   uint64_t keys_hit = 0;  // Beyond the hits that the lock had at once.
-  uint64_t keys_pulled = 0, keys_from_disk = 0;
+  uint64_t keys_pulled = 0, keys_from_disk = 0, keys_from_object_store = 0;
   uint64_t bytes_pulled = 0;
   uint64_t corrupt_pulls = 0;
   uint64_t shortfalls = 0;
@@ -24,10 +25,13 @@ struct PullCounters {
 struct Fetches {
   // Whether the disk may have some of what the query lacks.
   [[nodiscard]] bool can_use_disk(const Query& query) const;
+  // The same, for a node that has an object store. `held` has the lease's entries.
+  [[nodiscard]] bool can_use_object_store(const Query& query, std::span<const Slot> held) const;
 
   Store& store;
   Jobs& jobs;
-  disk::Tier* disk;  // Null without --disk.
+  disk::Tier* disk;                  // Null without --disk.
+  object_store::Tier* object_store;  // Null without --object-store.
   Verifier& verifier;
   // The identities of the objects in flight. A fetch that wants one of them waits, and does not pull it again.
   std::unordered_multiset<uint64_t> claims;
@@ -85,7 +89,7 @@ struct PeerContext {
 
 // Where one fetch may get its objects.
 struct FetchSources {
-  bool disk = false;
+  bool disk = false, object_store = false;
   PeerContext* peers = nullptr;  // Null if the fetch may ask no peer.
   std::vector<LinkRef> links;
   PeerDirectory* directory = nullptr;

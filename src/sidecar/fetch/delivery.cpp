@@ -94,7 +94,7 @@ void Delivery::landed(const payload::Landed& news, Time now) {
 }
 
 // In order, so that each object finds its parent.
-bool Delivery::commit(const std::function<void(size_t entry, Slot slot)>& hold, bool stops_at_failure) {
+bool Delivery::commit(const Take& hold, bool stops_at_failure) {
   Objects& objects = fetches_.store.objects;
   const size_t ranks = wanted_.goal.ranks();
   size_t next = settled_;
@@ -108,7 +108,7 @@ bool Delivery::commit(const std::function<void(size_t entry, Slot slot)>& hold, 
                             .ttl_s = item.source->ttl_of(item.entry),
                             .idle_us = wanted_.goal.sources.idle_us};
       const uint32_t checksum = item.source->offer[item.entry].checksum;
-      hold(item.entry, objects.commit(item.slot, checksum, parent_of(item.entry), arrival));
+      hold(item.entry, objects.commit(item.slot, checksum, parent_of(item.entry), arrival), item.source->distance());
       fault("pull.committed");
     } else {
       failed_key_ = failed_key_.value_or(item.entry / ranks);

@@ -1,7 +1,6 @@
 // The objects of one plan on their way into the lease: reserved, read, checked, and committed in order.
 #pragma once
 
-#include "sidecar/fetch/plan.h"
 #include "sidecar/fetch/source.h"
 
 namespace kvside {
@@ -12,11 +11,13 @@ class Delivery {
   // The plan's offers are those of `sources`, in the same order.
   Delivery(Wanted& wanted, const Plan& plan, std::span<const std::unique_ptr<Source>> sources, Time now);
 
+  using Take = std::function<void(size_t entry, Slot slot, Distance from)>;
+
   // Does nothing for another delivery's transfer.
   void landed(const payload::Landed& news, Time now);
   // Commits the leading objects that have landed, and hands each to `hold`. With `stops_at_failure`, it goes no further
   // than the first that has failed. Returns whether it did anything.
-  bool commit(const std::function<void(size_t entry, Slot slot)>& hold, bool stops_at_failure);
+  bool commit(const Take& hold, bool stops_at_failure);
   // Gives up what is not committed. The lease is not touched again.
   void abandon();
 

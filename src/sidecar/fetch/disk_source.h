@@ -9,7 +9,7 @@ class DiskSource final : public Source {
  public:
   explicit DiskSource(Wanted& wanted) : wanted_(wanted), tier_(*wanted.goal.fetches.disk) {}
 
-  [[nodiscard]] bool is_local() const override { return true; }
+  [[nodiscard]] Distance distance() const override { return Distance::kDisk; }
   void ask(std::span<const uint32_t> /*keys*/, Time now) override { refresh(now); }
   void refresh(Time now) override;
   void read(uint64_t transfer, std::span<const Target> targets, Time now) override;

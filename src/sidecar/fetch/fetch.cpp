@@ -167,7 +167,11 @@ void Fetch::make_final(size_t end_key) {
     }
     uint8_t origin = 0;
     for (const uint8_t one : std::span(goal_.lease.origins).subspan(final_keys_ * ranks, ranks)) origin |= one;
-    if (origin != 0) ++((origin & Extent::kPulled) != 0 ? counters.keys_pulled : counters.keys_from_disk);
+    if (origin != 0) {
+      ++((origin & Extent::kPulled) != 0            ? counters.keys_pulled
+         : (origin & Extent::kFromObjectStore) != 0 ? counters.keys_from_object_store
+                                                    : counters.keys_from_disk);
+    }
     if (origin != 0 || !goal_.query.each) ++counters.keys_hit;
     for (size_t entry = final_keys_ * ranks; entry < (final_keys_ + 1) * ranks; ++entry) {
       const bool is_unused = goal_.lease.origins[entry] == 0 && !goal_.query.each && !goal_.query.peek;

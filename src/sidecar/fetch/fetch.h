@@ -1,5 +1,5 @@
-// The task behind one lock that missed. It gets the rest from the disk and from peers, and adds it to the lease in
-// order.
+// The task behind one lock that missed. It gets the rest from the disk, peers and the object store, and adds it to the
+// lease in order.
 //
 // The keys go in windows of a bounded number of objects, so no message and no turn of the loop grows with the prompt,
 // here or at a peer. While one window is being read, the next ones are asked for.

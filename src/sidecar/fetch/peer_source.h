@@ -12,7 +12,7 @@ class PeerSource final : public Source {
   PeerSource(Wanted& wanted, LinkRef link)
       : wanted_(wanted), peers_(*wanted.goal.sources.peers), link_(std::move(link)) {}
 
-  [[nodiscard]] bool is_local() const override { return false; }
+  [[nodiscard]] Distance distance() const override { return Distance::kPeer; }
   void ask(std::span<const uint32_t> keys, Time now) override;
   [[nodiscard]] bool is_asking() const override { return state_ == State::kConnecting || state_ == State::kAsked; }
   void refresh(Time now) override;

@@ -7,7 +7,9 @@ namespace kvside {
 Plan plan_reads(std::span<const Slot> held, size_t ranks, size_t first_key, bool each, std::span<const Offer> offers) {
   Plan plan;
   std::vector<uint64_t> bytes(offers.size());
-  const auto cost = [&](uint32_t offer) { return offers[offer].is_local ? std::nullopt : std::optional(bytes[offer]); };
+  const auto cost = [&](uint32_t offer) {
+    return std::pair(offers[offer].distance, offers[offer].distance == Distance::kPeer ? bytes[offer] : 0);
+  };
   for (uint32_t entry = first_key * ranks; entry < held.size(); ++entry) {
     if (held[entry] != kNoSlot) continue;
     std::optional<uint32_t> best;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sidecar/fetch/context.h"
+#include "sidecar/fetch/plan.h"
 
 namespace kvside {
 
@@ -59,7 +60,7 @@ class Source {
   Source& operator=(const Source&) = delete;
   virtual ~Source() = default;
 
-  [[nodiscard]] virtual bool is_local() const = 0;
+  [[nodiscard]] virtual Distance distance() const = 0;
   // Starts a round for these keys.
   virtual void ask(std::span<const uint32_t> keys, Time now) = 0;
   [[nodiscard]] virtual bool is_asking() const { return false; }

@@ -2,6 +2,7 @@
 
 #include "shm/hash.h"
 #include "sidecar/fetch/disk_source.h"
+#include "sidecar/fetch/object_store_source.h"
 
 namespace kvside {
 namespace {
@@ -19,6 +20,7 @@ Window::Window(FetchGoal& goal, size_t first_key, size_t keys, std::span<const L
       wanted_{goal, first_key, goal.query.part(first_key, keys).keys, shortfall},
       has_leads_(!leads.empty()) {
   if (goal.sources.disk) sources_.push_back(std::make_unique<DiskSource>(wanted_));
+  if (goal.sources.object_store) sources_.push_back(std::make_unique<ObjectStoreSource>(wanted_));
   for (const LinkRef& link : goal.sources.links) add_peer(link);
   for (const LinkRef& link : leads) add_peer(link);
 }
@@ -58,7 +60,9 @@ void Window::ask(bool is_alone, Time now) {
   delivery_.reset();
   sharing_deadline_.reset();
   asking_deadline_ = now + (goal_.deadline - now) / 2;
-  if (goal_.sources.disk) sources_.front()->ask({}, now);
+  for (const auto& source : sources_) {
+    if (source->distance() != Distance::kPeer) source->ask({}, now);
+  }
   find_missing();
   for (PeerSource* peer : peers_) peer->ask(missing_, now);
   goal_.has_asked = true;
@@ -126,10 +130,11 @@ bool Window::plan(Time now) {
   }
   blocker_.reset();
   // With nothing on offer there is no pull to save time for.
-  const auto disk_has_some = [&] {
-    return goal_.sources.disk && std::ranges::any_of(sources_.front()->offer, &Extent::flags);
+  const auto has_some = [](const auto& source) {
+    return source->distance() != Distance::kPeer && std::ranges::any_of(source->offer, &Extent::flags);
   };
-  if (is_open() && std::ranges::none_of(peers_, &PeerSource::has_lease) && !disk_has_some()) return false;
+  if (is_open() && std::ranges::none_of(peers_, &PeerSource::has_lease) && std::ranges::none_of(sources_, has_some))
+    return false;
   // The room of a large lease that has just ended may be needed.
   if (fetches.store.holds.unpin_slice()) return true;
 
@@ -137,12 +142,16 @@ bool Window::plan(Time now) {
   std::vector<Offer> offers;
   for (const auto& source : sources_) {
     source->refresh(now);
-    offers.push_back({source->offer, source->is_local()});
+    offers.push_back({source->offer, source->distance()});
   }
   if (!is_open() && ask_further(now)) return true;
   const Plan plan = plan_reads(wanted_.held(), goal_.ranks(), final_keys_, goal_.query.each, offers);
-  if (!plan.is_complete && !is_open()) search(now);
-  if (!plan.is_complete && is_open()) {
+  // The object store is for what no peer has.
+  const bool wants_peers = !plan.is_complete || std::ranges::any_of(plan.reads, [&](const Plan::Read& read) {
+    return offers[read.offer].distance == Distance::kObjectStore;
+  });
+  if (wants_peers && !is_open()) search(now);
+  if (wants_peers && is_open()) {
     if (now < asking_deadline_) return false;
     wanted_.note(KVS_TIMEOUT);
   }
@@ -163,7 +172,7 @@ bool Window::plan(Time now) {
 bool Window::awaits_more_peers(const Plan& plan, Time now) {
   uint64_t bytes = 0;
   for (const auto [entry, offer] : plan.reads)
-    bytes += sources_[offer]->is_local() ? 0 : sources_[offer]->offer[entry].size;
+    bytes += sources_[offer]->distance() != Distance::kPeer ? 0 : sources_[offer]->offer[entry].size;
   if (bytes < kSharedPullBytes || std::ranges::none_of(peers_, &PeerSource::is_asking)) return false;
   if (!sharing_deadline_)
     sharing_deadline_ = now + Millis(std::min(1 + bytes / kBytesPerMillisecondWaited, kMillisecondsWaitedMax));
@@ -178,7 +187,9 @@ void Window::take_local() {
   const std::vector<Slot> found =
       goal_.fetches.store.find({goal_.query.spaces, wanted_.keys.subspan(final_keys_), true});
   for (size_t index = 0; index < found.size(); ++index) {
-    if (found[index] != kNoSlot && wanted_.held()[first + index] == kNoSlot) hold(first + index, found[index]);
+    if (found[index] != kNoSlot && wanted_.held()[first + index] == kNoSlot)
+      hold(first + index, found[index],
+           peers_.empty() && goal_.sources.object_store ? Distance::kObjectStore : Distance::kPeer);
   }
   pass_whole_keys(wanted_.keys.size());
 }
@@ -188,12 +199,14 @@ void Window::pass_whole_keys(size_t end) {
   while (final_keys_ < end && goal_.is_whole(final_key())) ++final_keys_;
 }
 
-// A key counts as pulled if any of its objects needed a peer.
-void Window::hold(size_t entry, Slot slot) {
+// `from` is a guess for what another fetch has brought.
+void Window::hold(size_t entry, Slot slot, Distance from) {
   const size_t in_lease = wanted_.first_key * goal_.ranks() + entry;
   goal_.fetches.store.holds.set(goal_.lease, in_lease, slot);
-  goal_.lease.origins[in_lease] =
-      std::ranges::binary_search(missing_, entry / goal_.ranks()) ? Extent::kPulled : Extent::kFromDisk;
+  const bool was_missing = std::ranges::binary_search(missing_, entry / goal_.ranks());
+  goal_.lease.origins[in_lease] = from == Distance::kDisk || !was_missing ? Extent::kFromDisk
+                                  : from == Distance::kPeer               ? Extent::kPulled
+                                                                          : Extent::kFromObjectStore;
 }
 
 // ---- Reading ----
@@ -218,7 +231,7 @@ bool Window::has_other_sources() const {
 
 bool Window::commit(bool is_alone, Time now) {
   const bool stops_at_failure = !has_other_sources() && !goal_.query.each;
-  const bool has_moved = delivery_->commit([this](size_t entry, Slot slot) { hold(entry, slot); }, stops_at_failure);
+  const bool has_moved = delivery_->commit(std::bind_front(&Window::hold, this), stops_at_failure);
   const std::optional<size_t> pending = delivery_->pending_key(), failed = delivery_->failed_key();
   if (failed) is_covered_ = false;
   if (pending) pass_whole_keys(*pending);

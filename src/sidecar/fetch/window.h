@@ -64,7 +64,7 @@ class Window {
   void end_round(bool is_alone, Time now);
   void take_local();
   void pass_whole_keys(size_t end);
-  void hold(size_t entry, Slot slot);
+  void hold(size_t entry, Slot slot, Distance from);
 
   FetchGoal& goal_;
   Wanted wanted_;

@@ -13,6 +13,7 @@
 #include "base/manual.h"
 #include "base/memory.h"
 #include "base/nearest.h"
+#include "protocol/key_file.h"
 
 namespace kvside {
 namespace {
@@ -21,6 +22,7 @@ constexpr uint64_t kDefaultObjectBytes = 4096, kDefaultObjectsMax = 1U << 22U;
 constexpr size_t kAddressBytesMax = 300;
 constexpr uint32_t kDefaultStreamsLeast = 2, kDefaultStreamsMost = 8, kStreamsMax = 128;
 constexpr uint64_t kDiskBytesLeast = 1U << 20U, kDiskBytesMax = uint64_t{1} << 50U;
+constexpr uint64_t kObjectStoreBytesLeast = 16U << 20U;
 constexpr uint64_t kArenaBytesMax = uint64_t{32} << 40U;
 // In an arena this small, one prompt may well be more than half.
 constexpr uint64_t kDefaultPeerLimitLeast = 256U << 20U;
@@ -35,7 +37,7 @@ Examples:
 
 // The flags that need more than CLI11's conversion.
 struct Texts {
-  std::string size, listen, http, file, peer_limit, spill_rate, disk_size, disk_writes;
+  std::string size, listen, http, file, peer_limit, spill_rate, disk_size, disk_writes, object_store_size;
   std::string eviction = "learned", log_level = "info", log_format = "text", transport = "auto";
   std::vector<std::string> peers;
   double lock_wait = 5, peer_timeout = 1;
@@ -84,6 +86,9 @@ void add_options(CLI::App& app, Config& config, Texts& texts) {
   option("--disk-size", texts.disk_size, "SIZE", "The most that the files take on each --disk");
   option("--disk-writes", texts.disk_writes, "SIZE",
          "The most that is written to each --disk in a day (default: the size of its file system)");
+  option("--object-store", config.object_store, "URL",
+         "Share the objects with all nodes through s3://BUCKET/PREFIX or file:///FOLDER");
+  option("--object-store-size", texts.object_store_size, "SIZE", "The most that all nodes together keep there");
   option("--listen", texts.listen, "HOST:PORT", "Serve peers here; port 0 picks a free one");
   option("--peer", texts.peers, "HOST:PORT", "Pull misses from this sidecar; may repeat")->delimiter(',');
   option("--directory", config.directory, "URL", "Find peers through this Valkey or Redis: redis[s]://HOST:PORT");
@@ -91,7 +96,8 @@ void add_options(CLI::App& app, Config& config, Texts& texts) {
          "Check the directory by these certificates (default: the system's)");
   option("--operator", config.operators, "ID", "Obey a cluster-wide flush by the key with this id; may repeat")
       ->delimiter(',');
-  option("--cluster-key", config.cluster_key, "FILE", "Only nodes with this key are peers; SIGHUP reads it again");
+  option("--cluster-key", config.cluster_key, "FILE",
+         "Only nodes with this key are peers, and read the object store; SIGHUP reads it again");
   app.add_flag("--insecure", config.insecure,
                "With no key, serve whoever asks: other hosts, and other users of this one");
   option("--transport", texts.transport, "KIND",
@@ -283,6 +289,17 @@ void set_disk_sizes(Config& config, const Texts& texts) {
   if (!texts.disk_writes.empty()) config.disk_writes = bytes_of("--disk-writes", texts.disk_writes);
 }
 
+void set_object_store(Config& config, const Texts& texts) {
+  boost::trim(config.object_store);
+  if (config.object_store.empty() != texts.object_store_size.empty()) {
+    throw Error(KVS_INVALID, "--object-store URL and --object-store-size SIZE need each other");
+  }
+  if (config.object_store.empty()) return;
+  config.object_store_size = bytes_of_flag("--object-store-size", texts.object_store_size, kDiskBytesMax);
+  if (config.object_store_size < kObjectStoreBytesLeast)
+    throw Error(KVS_INVALID, "--object-store-size is at least 16 MiB, not {}", texts.object_store_size);
+}
+
 void check_transport(const Config& config, const std::string& name) {
   const bool is_curve = config.transport == payload::Transport::kCurve;
   if (!config.listen && config.transport != payload::Transport::kAuto && config.transport != payload::Transport::kTcp) {
@@ -314,6 +331,7 @@ void finish(Config& config, const Texts& texts) {
   if (texts.size.empty()) throw Error(KVS_INVALID, "--size is needed, such as --size 8GiB");
   config.size = bytes_of_flag("--size", texts.size.ends_with('%') ? share_of_memory(texts.size) : texts.size);
   set_disk_sizes(config, texts);
+  set_object_store(config, texts);
   config.peer_limit_bytes = texts.peer_limit.empty() ? std::max(config.size / 2, kDefaultPeerLimitLeast)
                                                      : bytes_of_flag("--peer-limit", texts.peer_limit);
   if (!texts.spill_rate.empty())
@@ -380,6 +398,15 @@ Address peer_address(std::string_view text) {
 
 std::string Address::text() const {
   return host.find(':') != std::string::npos ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port);
+}
+
+ClusterKeys read_cluster_keys(const std::string& path) {
+  if (path.empty()) return {};
+  const KeyFile file(path, "--cluster-key");
+  if (file.is_public) log(Level::kWarning, "every user can read {:?}; chmod 600 it", path);
+  ClusterKeys keys;
+  for (const std::string& key : file.keys) keys.push_back(std::make_shared<ClusterKey>(key));
+  return keys;
 }
 
 bool asks_for_supervision(int argc, const char* const* argv) {

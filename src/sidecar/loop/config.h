@@ -7,6 +7,7 @@
 
 #include "base/posix.h"
 #include "payload/devices.h"
+#include "protocol/cluster_key.h"
 #include "sidecar/loop/log.h"
 #include "sidecar/store/eviction.h"
 
@@ -49,6 +50,9 @@ struct Config {  // NOLINT(clang-analyzer-optin.performance.Padding): there is o
   uint64_t disk_size = 0;    // Of each.
   uint64_t disk_writes = 0;  // Bytes a day, to each. 0 goes by the drive.
 
+  std::string object_store;
+  uint64_t object_store_size = 0;
+
   bool small_pages = false;
   std::string hugetlbfs;
   std::string numa_nodes;
@@ -71,6 +75,9 @@ struct Config {  // NOLINT(clang-analyzer-optin.performance.Padding): there is o
 
   std::vector<std::string> warnings;  // For the log, once that has started.
 };
+
+// Reads --cluster-key. An empty path gives no keys. Throws KVS_INVALID.
+ClusterKeys read_cluster_keys(const std::string& path);
 
 // A flag beats a variable, which beats the file. Returns nothing after --help or --version, and throws KVS_INVALID.
 std::optional<Config> read_config(int argc, const char* const* argv);

@@ -70,22 +70,23 @@ void Workers::run(const std::stop_token& stop, Queues& queues, const Signal& new
   }
 }
 
-Background::Background(Reactor& reactor, AtEnd at_end) : reactor_(reactor), at_end_(at_end) {
+Background::Background(Reactor& reactor, AtEnd at_end, size_t threads)
+    : reactor_(reactor), at_end_(at_end), workers_(threads, news_, Workers::Buffers::kNone) {
   reactor.watch(news_.fd(), [this] {
     news_.clear();
-    worker_.finish(Clock::now());
+    workers_.finish(Clock::now());
     return false;
   });
 }
 
 Background::~Background() {
   reactor_.forget(news_.fd());
-  if (at_end_ == AtEnd::kAbandon) worker_.abandon();
+  if (at_end_ == AtEnd::kAbandon) workers_.abandon();
 }
 
-void Background::post(std::function<std::function<void()>()> work) {
-  worker_.post(
-      0, [work = std::move(work)](std::span<char> /*none*/) { return work(); }, Clock::now());
+void Background::post(std::function<std::function<void()>()> work, uint64_t tag) {
+  workers_.post(
+      tag, [work = std::move(work)](std::span<char> /*none*/) { return work(); }, Clock::now());
 }
 
 }  // namespace kvside

@@ -54,28 +54,29 @@ class Workers {
   std::vector<std::jthread> threads_;
 };
 
-// One worker, whose results the reactor runs.
+// Workers whose results the reactor runs.
 class Background {
  public:
   // kAbandon is for work that can hang, as on a name server. Such work must own all that it uses.
   enum class AtEnd { kWait, kAbandon };
 
-  explicit Background(Reactor& reactor, AtEnd at_end = AtEnd::kWait);
+  explicit Background(Reactor& reactor, AtEnd at_end = AtEnd::kWait, size_t threads = 1);
   Background(const Background&) = delete;
   Background& operator=(const Background&) = delete;
   // A result may call this, if no other work was posted.
   ~Background();
 
   // As Workers::Work, with no buffer.
-  void post(std::function<std::function<void()>()> work);
-  [[nodiscard]] bool is_idle() const { return worker_.is_idle(); }
-  [[nodiscard]] Clock::duration stalled_for(Time now) const { return worker_.stalled_for(now); }
+  void post(std::function<std::function<void()>()> work, uint64_t tag = 0);
+  void cancel(uint64_t tag) { workers_.cancel(tag); }
+  [[nodiscard]] bool is_idle() const { return workers_.is_idle(); }
+  [[nodiscard]] Clock::duration stalled_for(Time now) const { return workers_.stalled_for(now); }
 
  private:
   Reactor& reactor_;
   AtEnd at_end_;
   Signal news_;
-  Workers worker_{1, news_, Workers::Buffers::kNone};
+  Workers workers_;
 };
 
 }  // namespace kvside

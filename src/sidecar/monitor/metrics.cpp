@@ -88,7 +88,8 @@ void add_stats(Families& families, Report stats) {
     families.add_value("directory_up", "1 while the directory takes updates.", {}, state == "up" ? 1 : 0);
   }
   const auto count = [&](const char* field) { return stats.at(field).get<uint64_t>(); };
-  stats["keys_hit_in_memory"] = count("keys_hit") - count("keys_pulled") - count("keys_from_disk");
+  stats["keys_hit_in_memory"] =
+      count("keys_hit") - count("keys_pulled") - count("keys_from_disk") - count("keys_from_object_store");
   families.add_row(stats_series(), stats, {});
 }
 

@@ -4,6 +4,7 @@
 #include "sidecar/clients/sessions.h"
 #include "sidecar/cluster/cluster.h"
 #include "sidecar/handoff/queue_manager.h"
+#include "sidecar/store/retentions.h"
 
 namespace kvside {
 
@@ -16,6 +17,8 @@ struct NodeParts {
   const Records& records;
   const Reactor& reactor;
   Store& store;
+  Retentions& retentions;
+  const ClusterKeys& keys;
   Jobs& jobs;
   Fetches& fetches;
   Removals& removals;

@@ -42,7 +42,8 @@ Json namespaces(const NodeParts& node) {
                     {"bytes_quota", tenant.quota_bytes()},
                     {"ttl_ms", tenant.ttl_seconds() * 1000},
                     {"priority", kPriorityNames.at(tenant.term(Term::kPriority))},
-                    {"weight_percent", tenant.weight_percent()}});
+                    {"weight_percent", tenant.weight_percent()},
+                    {"bytes_retained", node.retentions.bytes_in(id)}});
   }
   return {{"namespaces", std::move(rows)}, {"truncated", text > kNamespaceTextShown}};
 }

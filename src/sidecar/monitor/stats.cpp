@@ -13,6 +13,8 @@ struct StatsSample {
   const Objects::Totals& totals = node.store.objects.totals();
   const PullCounters& pulls = node.fetches.counters;
   disk::Counters disk = node.fetches.disk != nullptr ? node.fetches.disk->counters() : disk::Counters();
+  object_store::Counters shared =
+      node.fetches.object_store != nullptr ? node.fetches.object_store->counters() : object_store::Counters();
   const ClusterIndex* directory = peers != nullptr && node.cluster->directory ? &*node.cluster->directory : nullptr;
   IndexPublisher::State index = directory != nullptr ? directory->state() : IndexPublisher::State{.trouble = ""};
 };
@@ -35,7 +37,7 @@ const auto kStats = std::to_array<Stat>({
     {{"transport"}, READ(s.peers != nullptr ? std::string(s.peers->engine.transport()) : "")},
     {{"devices"}, READ(s.peers != nullptr ? printable(s.peers->engine.settings().devices.text()) : "")},
     {{"ucx_port"}, READ(s.peers != nullptr ? s.peers->stream_port : 0)},
-    {{"cluster_keys"}, READ(s.peers != nullptr ? s.peers->fingerprints() : "")},
+    {{"cluster_keys"}, READ(fingerprints_of(s.node.keys))},
     {{"role"}, READ(s.peers != nullptr ? s.peers->role.name : "")},
     {{"draining"}, READ(s.peers != nullptr && s.peers->role.is_draining)},
     {{"log_level"}, READ(kLevelNames.at(static_cast<size_t>(log_level.load())))},
@@ -52,6 +54,11 @@ const auto kStats = std::to_array<Stat>({
     {{"bytes_largest_hole", "largest_hole_bytes", "The largest of those pieces, to within a sixteenth."},
         READ(s.node.store.objects.allocator().largest_hole())},
     {{"bytes_pinned", "pinned_bytes", "Bytes of pinned objects."}, READ(s.totals.bytes_pinned)},
+    {{"bytes_retained", "retained_bytes", "Bytes that retentions keep from eviction."},
+        READ(s.totals.bytes_retained)},
+    {{"retentions", "retentions", "Retentions whose time is not up."}, READ(s.node.retentions.count())},
+    {{"retention_refusals", "retention_refusals_total", "Keys that a bound kept a retention from protecting."},
+        READ(s.node.retentions.refusals())},
     {{"sessions", "sessions", "Attached clients."}, READ(s.node.sessions.all().size())},
     {{"leases", "leases", "Read holds, of clients and of peers."}, READ(s.node.store.holds.counts().leases)},
     {{"reservations", "reservations", "Batches that are being written."},
@@ -66,6 +73,7 @@ const auto kStats = std::to_array<Stat>({
     {{"keys_hit_in_memory", "keys_hit_total", "Keys that locks got, by where they were.", "source", "memory"}, nullptr},
     {{"keys_pulled", "keys_hit_total", "", "source", "peer"}, READ(s.pulls.keys_pulled)},
     {{"keys_from_disk", "keys_hit_total", "", "source", "disk"}, READ(s.pulls.keys_from_disk)},
+    {{"keys_from_object_store", "keys_hit_total", "", "source", "object_store"}, READ(s.pulls.keys_from_object_store)},
     {{"bytes_hit", "hit_bytes_total", "Bytes that locks found in the arena at once."}, READ(s.node.counters.bytes_hit)},
     {{"objects_stored", "stored_objects_total", "Objects that clients committed."}, READ(s.totals.objects_stored)},
     {{"bytes_stored", "stored_bytes_total", "Bytes that clients committed."}, READ(s.totals.bytes_stored)},
@@ -126,6 +134,28 @@ const auto kStats = std::to_array<Stat>({
     {{"disk_damaged", "disk_damaged_total", "Records and objects on the disk that failed their check."},
         READ(s.disk.damaged)},
     {{"disk_errors", "disk_errors_total", "Batches of reads or writes that failed."}, READ(s.disk.errors)},
+    {{"object_store_state"}, READ(s.shared.state)},
+    {{"object_store_trouble"}, READ(s.shared.trouble)},
+    {{"object_store_objects", "object_store_objects", "Objects in the object store that this node can read."},
+        READ(s.shared.objects)},
+    {{"object_store_bytes_capacity", "object_store_capacity_bytes", "The size of the object store, or 0 if there is none."},
+        READ(s.shared.bytes_capacity)},
+    {{"object_store_bytes_used", "object_store_used_bytes", "The size of all nodes' files there."},
+        READ(s.shared.bytes_used)},
+    {{"object_store_backlog", "object_store_backlog", "Objects that are still to be written there."},
+        READ(s.shared.backlog)},
+    {{"object_store_requests", "object_store_requests_total", "Requests to the object store, with their retries."},
+        READ(s.shared.requests)},
+    {{"object_store_bytes_read", "object_store_read_bytes_total", "Bytes of objects read from there."},
+        READ(s.shared.bytes_read)},
+    {{"object_store_bytes_written", "object_store_written_bytes_total", "Bytes of objects written there."},
+        READ(s.shared.bytes_written)},
+    {{"object_store_writes_dropped", "object_store_writes_dropped_total", "Objects that were evicted unwritten, or too large."},
+        READ(s.shared.writes_dropped)},
+    {{"object_store_damaged", "object_store_damaged_total", "Files and objects there that failed their check."},
+        READ(s.shared.damaged)},
+    {{"object_store_errors", "object_store_errors_total", "Requests to the object store that failed for good."},
+        READ(s.shared.errors)},
     {{"damaged_records", "damaged_records", "Records that were dropped at start-up."}, READ(s.node.records.damaged)},
     {{"log_lines_dropped", "log_lines_dropped_total", "Log lines that the rate limit held back."},
         READ(log_lines_dropped.load())},

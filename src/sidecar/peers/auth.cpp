@@ -63,12 +63,6 @@ std::vector<Secret> PeerAuth::secrets() const {
   return all;
 }
 
-std::string PeerAuth::fingerprints() const {
-  std::vector<std::string> all;
-  for (const Pass& pass : passes_) all.push_back(pass.key->fingerprint());
-  return fmt::to_string(fmt::join(all, ","));
-}
-
 bool PeerAuth::judge_handshakes() {
   for (unsigned judged = 0; judged < kHandshakesPerTurn; ++judged) {
     const Frames asked = receive_frames(zap_);

@@ -31,7 +31,6 @@ class PeerAuth {
   const Pass& check(std::string_view user, std::string_view host);
   void set_keys(const ClusterKeys& keys);
   [[nodiscard]] std::vector<Secret> secrets() const;
-  [[nodiscard]] std::string fingerprints() const;
 
   Tally refusals;
 

@@ -43,7 +43,7 @@ void FlushOrders::learn(std::span<const kvs_bytes> spaces, std::span<const kvs_b
       check_namespace(space, "");
       check_signature(space, order);
     } catch (const Error& error) {
-      log(Level::kWarning, "a peer has obeyed a flush of {:?}, and will take none of it from this node, since {}",
+      log(Level::kWarning, "a peer has obeyed a flush of {:?}, and no node will take any of it from this one, since {}",
           space.substr(0, KVS_NAMESPACE_BYTES_MAX), error.what());
       continue;
     }

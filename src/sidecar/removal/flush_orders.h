@@ -27,6 +27,7 @@ class FlushOrders {
   // anything.
   void tell_latest(Reply& hello) const;
 
+  [[nodiscard]] const auto& all() const { return removals_.log().orders; }
   // The time of a namespace's last order, or 0: on this node, and in a peer's message.
   [[nodiscard]] uint64_t issued_ms(std::string_view space) const { return removals_.log().issued_ms(space); }
   [[nodiscard]] static uint64_t issued_ms(std::span<const kvs_bytes> orders, size_t rank);

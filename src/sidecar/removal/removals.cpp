@@ -134,6 +134,7 @@ void Removals::log_order(std::string_view space, const Order& order, Removal& re
   }
   fault("order.logged");
   if (tier_ != nullptr) tier_->save_flush_log(lines);
+  if (flush_object_store) removal.in_object_store = flush_object_store(space);
 }
 
 Removals::Removal Removals::tell_absent_disk(std::string_view name, bool is_model) {
@@ -174,14 +175,16 @@ bool Removals::answer_if_due(const Waiter& waiter, Time now) const {
   static const disk::Removal kNone{.has_ended = true};
   const Removal& removal = waiter.removal;
   const disk::Removal& on_disk = removal.on_disk && now < removal.patience ? *removal.on_disk : kNone;
+  const disk::Removal& in_object_store = removal.in_object_store ? *removal.in_object_store : kNone;
   const auto is_swept = [&](NamespaceId space) { return store_.namespaces.is_swept(space); };
-  if (!on_disk.has_ended || !std::ranges::all_of(removal.spaces, is_swept)) {
+  if (!on_disk.has_ended || !in_object_store.has_ended || !std::ranges::all_of(removal.spaces, is_swept)) {
     if (now >= waiter.deadline) waiter.done({.status = KVS_RUNNING});
     return now >= waiter.deadline;
   }
-  const std::string error = on_disk.error.empty()
-                                ? removal.error
-                                : "the objects are gone, but a restart may find them on the disk: " + on_disk.error;
+  std::string error = removal.error;
+  if (!on_disk.error.empty()) error = "the objects are gone, but a restart may find them on the disk: " + on_disk.error;
+  if (!in_object_store.error.empty())
+    error = "the objects are gone, but the object store keeps them until it answers: " + in_object_store.error;
   waiter.done(error.empty() ? Reply{.count = removal.objects + on_disk.objects}
                             : Reply{.status = KVS_SYSTEM, .error = error});
   return true;

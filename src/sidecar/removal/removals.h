@@ -22,7 +22,7 @@ class Removals {
   struct Removal {
     std::vector<NamespaceId> spaces;  // Whose objects are being swept out of the arena.
     uint64_t objects = 0;
-    std::shared_ptr<const disk::Removal> on_disk;
+    std::shared_ptr<const disk::Removal> on_disk, in_object_store;
     Time patience = Time::max();  // How long to wait for the disk.
     std::string error;
   };
@@ -47,6 +47,9 @@ class Removals {
   void await(Removal removal, Time deadline, Done done);
   // Call after every turn of the reactor. Returns when to call again at the latest.
   Time tick(Time now);
+
+  // Only a cluster flush reaches the object store, which all nodes share. The result may be null.
+  std::function<std::shared_ptr<const disk::Removal>(std::string_view space)> flush_object_store;
 
  private:
   struct Waiter {

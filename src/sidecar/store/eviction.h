@@ -47,7 +47,8 @@ struct Candidate {
 // Each tenant has a pool of such queues, and all other objects share that of kNoTenant. One model serves them all.
 //
 // Two more queues make up the front, which goes before all others: first the spare copies, and then the condemned,
-// which are orphans or victims on their way to a peer. An object in the front does not count as a child.
+// which are orphans, released objects, or victims on their way to a peer. An object in the front does not count as a
+// child.
 class Eviction {
  public:
   // `objects` is the whole table. The policy writes only their `use`, and their parent in link_up().
@@ -115,6 +116,10 @@ class Eviction {
   // For an object that can go. Returns its parent if that can go now and is at the end of its queue,
   // and kNoSlot otherwise.
   Slot condemn(Slot slot);
+  // Condemns a live object, unless it has children. If it is still pinned when its turn comes, it is pardoned.
+  void dismiss(Slot slot) {
+    if (!is_in_front(slot) && nodes_[slot].children == 0) condemn(slot);
+  }
   [[nodiscard]] bool is_condemned(Slot slot) const { return nodes_[slot].place == Place::kCondemned; }
   [[nodiscard]] bool is_spare(Slot slot) const { return nodes_[slot].place == Place::kSpares; }
   // Undoes condemn() for those that are still condemned. The last of them is then the first to go.

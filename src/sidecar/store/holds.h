@@ -55,7 +55,7 @@ struct Hold {
   // How a lease's task went. A restart forgets these.
   uint64_t started_us = 0;
   kvs_status shortfall = KVS_OK;
-  std::vector<uint8_t> origins;      // Empty, or for each entry 0, Extent::kPulled or Extent::kFromDisk.
+  std::vector<uint8_t> origins;      // Empty, or for each entry 0, or the flag of Extent for its source.
   std::shared_ptr<Outcome> outcome;  // Of a task.
 };
 

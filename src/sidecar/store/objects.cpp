@@ -28,7 +28,8 @@ Objects::Objects(Records& records, Index& index, Namespaces& namespaces, Evictio
       allocator_(records.capacity(), table_.all().size(), zone_bytes),
       eviction_(table_.all(), policy, records.capacity()),
       expiry_list_(table_.all().size()),
-      own_expiries_(table_.all().size()) {
+      own_expiries_(table_.all().size()),
+      is_retained_(table_.all().size()) {
   std::vector<std::pair<uint64_t, Slot>> by_offset;
   by_offset.reserve(table_.count());
   for (Slot slot = 1; slot < table_.count(); ++slot) {
@@ -217,6 +218,7 @@ void Objects::unlist(Slot slot, Departure why) {
   const ObjectRecord& object = table_[slot];
   index_.erase(slot);
   if (is_kept(slot)) count_kept(slot, -1);
+  if (totals_.bytes_retained != 0) set_retained(slot, false);
   if (eviction_.pool_of(slot) != kNoTenant) expiry_list_.erase(slot);
   if (object.use.ttl_seconds() != 0) own_expiries_.erase(slot);
   const uint64_t evicted = why == Departure::kEvicted ? identity(space_of(object), object.key()) : 0;

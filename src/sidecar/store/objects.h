@@ -1,7 +1,8 @@
 // The life of an object: reserved, live, retiring, free. Every change goes through here, so that its record, its
 // extent, the index, the eviction order and the byte counts never disagree.
 //
-// Invariant: a pinned record keeps its extent, and any other may move. A reserved or retiring record is always pinned.
+// Invariant: a pinned record keeps its extent, unless its one pin is a retention's. Any other may move.
+// A reserved or retiring record is always pinned.
 #pragma once
 
 #include <deque>
@@ -30,6 +31,7 @@ class Objects {
     uint64_t objects_stored = 0, bytes_stored = 0;  // By this node's clients.
     uint64_t objects_declined = 0;
     uint64_t pinned = 0, bytes_pinned = 0;  // By the operator.
+    uint64_t bytes_retained = 0;
   };
 
   // Rebuilds everything from the records. Once the holds have pinned theirs, call free_orphans().
@@ -117,6 +119,11 @@ class Objects {
   // Call after every turn. Does a bounded amount of the work that terms ask for, and returns when more is due.
   uint64_t enforce(uint64_t unix_ms);
 
+  // For a live object. It is then pinned until it is removed, but may move if nothing else pins it.
+  void set_retained(Slot slot, bool is_retained);
+  // What pins and retentions keep from eviction. An object that has both counts twice.
+  [[nodiscard]] uint64_t bytes_kept() const { return totals_.bytes_pinned + totals_.bytes_retained; }
+
   Observers observers;
   const LowerTier* disk = nullptr;
   bool may_decline = false;
@@ -131,6 +138,7 @@ class Objects {
   struct Victims {
     uint32_t spared_chain = 0;
     TenantId owner = kNoTenant;  // If set, only its objects.
+    bool moves_retained = false;
   };
   struct Run {
     Allocator::Block first, last;
@@ -185,6 +193,7 @@ class Objects {
   Eviction eviction_;
   ExpiryList expiry_list_;
   Deadlines own_expiries_;  // Of the objects that came with a time to live. 0 stands for "just used".
+  LazyArray<bool> is_retained_;
   Totals totals_;
   std::vector<Slot> orphans_;  // Found at start-up in a state that needs a pin.
   std::vector<Slot> past_capacity_;

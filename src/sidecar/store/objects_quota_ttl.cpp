@@ -140,6 +140,13 @@ void Objects::count_kept(Slot slot, int64_t change) {
   change > 0 ? pin(slot) : unpin(slot);
 }
 
+void Objects::set_retained(Slot slot, bool is_retained) {
+  if (is_retained_[slot] == is_retained) return;
+  is_retained_[slot] = is_retained;
+  totals_.bytes_retained += (is_retained ? 1 : -1) * extent_bytes(table_[slot].size);
+  is_retained ? pin(slot) : unpin(slot);
+}
+
 // ---- Between requests ----
 
 uint64_t Objects::enforce(uint64_t unix_ms) {

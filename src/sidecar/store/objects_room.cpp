@@ -38,6 +38,9 @@ bool Objects::make_room(uint64_t bytes, Victims victims) {
     if (!run) {
       // An object as large as the new one has nowhere to move. To evict it for its place is the last resort.
       run = find_run(hole, bytes, UINT64_MAX, in_run);
+      // A few small retained objects, spread over the arena, must not shut out every large one.
+      if (!run && totals_.bytes_retained != 0)
+        run = find_run(hole, bytes, bytes, {in_run.spared_chain, in_run.owner, true});
       if (!run) break;
       if (evicted >= least && round < kRoundsMax) continue;
     }
@@ -68,8 +71,11 @@ void Objects::make_room_in(Allocator::Zone zone, uint64_t bytes, Victims victims
 // Finds adjacent blocks that span `bytes`, and that may all be evicted.
 std::optional<Objects::Run> Objects::find_run(Allocator::Block near, uint64_t bytes, uint64_t smaller_than,
                                               Victims victims) const {
+  const auto can_move = [&](Slot slot) {
+    return eviction_.pins(slot) == (victims.moves_retained && is_retained_[slot] ? 1 : 0);
+  };
   const auto can_go = [&](Allocator::Block block) {
-    return allocator_.is_hole(block) || (block != 0 && allocator_.size(block) < smaller_than && !is_held(block) &&
+    return allocator_.is_hole(block) || (block != 0 && allocator_.size(block) < smaller_than && can_move(block) &&
                                          (victims.spared_chain == 0 || table_[block].chain != victims.spared_chain) &&
                                          (victims.owner == kNoTenant || pool_for(block) == victims.owner));
   };
@@ -98,13 +104,13 @@ std::optional<Objects::Run> Objects::find_run(Allocator::Block near, uint64_t by
   return run;
 }
 
-// Moves the run's objects into holes elsewhere, the largest first, and evicts those that find none.
+// Moves the run's objects into holes elsewhere, the retained and the largest first, and evicts those that find none.
 void Objects::clear(Run run) {
   std::vector<Slot> slots;
   for (Allocator::Block block = run.first; block != allocator_.after(run.last); block = allocator_.after(block)) {
     if (!allocator_.is_hole(block)) slots.push_back(block);
   }
-  std::ranges::sort(slots, std::greater(), [&](Slot slot) { return table_[slot].size; });
+  std::ranges::sort(slots, std::greater(), [&](Slot slot) { return std::pair(is_retained_[slot], table_[slot].size); });
   Allocator::Block hole = run.first;
   for (const Slot slot : slots) hole = allocator_.release(slot);
   allocator_.close(hole);

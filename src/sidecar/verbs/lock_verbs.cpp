@@ -73,10 +73,14 @@ void fetch_the_rest(const NodeParts& node, Hold& lease, const Query& query, cons
   const Time now = Clock::now();
   const bool asks_peers = !request.local && node.cluster != nullptr;
   FetchSources sources{.disk = node.fetches.can_use_disk(query)};
-  const bool is_full = node.jobs.is_full();
-  if (is_full && (asks_peers || sources.disk)) lease.shortfall = KVS_LIMIT;
+  if (!request.local && node.fetches.object_store != nullptr) {
+    lease.shortfall = node.fetches.object_store->note_miss();
+    sources.object_store = node.fetches.can_use_object_store(query, lease.entries);
+  }
+  const bool is_full = node.jobs.is_full(), reads_storage = sources.disk || sources.object_store;
+  if (is_full && (asks_peers || reads_storage)) lease.shortfall = KVS_LIMIT;
   if (!is_full && asks_peers) node.cluster->add_sources(sources, lease.shortfall, now);
-  if (!is_full && (sources.disk || sources.peers != nullptr)) {
+  if (!is_full && (reads_storage || sources.peers != nullptr)) {
     node.jobs.start<Fetch>(lease, now, node.fetches, caller, query, std::move(sources), now + time_for(request));
   } else if (lease.shortfall != KVS_OK) {
     ++node.fetches.counters.shortfalls;

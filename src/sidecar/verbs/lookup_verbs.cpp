@@ -25,11 +25,12 @@ void send_found(const NodeParts& node, const Caller& caller, std::span<const Nam
   caller.reply(std::move(reply));
 }
 
-void ask_peers(const NodeParts& node, const Caller& caller, const std::vector<NamespaceId>& spaces, std::string found) {
+void ask_peers(const NodeParts& node, const Caller& caller, const std::vector<NamespaceId>& spaces, std::string found,
+               kvs_status shortfall) {
   const Time now = Clock::now();
   FetchSources sources;
-  kvs_status shortfall = node.jobs.is_full() ? KVS_LIMIT : KVS_OK;
-  if (shortfall == KVS_OK) node.cluster->add_sources(sources, shortfall, now);
+  if (node.jobs.is_full()) return send_found(node, caller, spaces, found, KVS_LIMIT);
+  node.cluster->add_sources(sources, shortfall, now);
   if (sources.peers == nullptr) return send_found(node, caller, spaces, found, shortfall);
   const HoldId id = node.jobs.own_id();
   Hold none{.about = {.owner = id.owner, .id = id.id}};
@@ -44,15 +45,23 @@ Sliced look_up(const NodeParts& node, Caller caller, bool is_for_peer) {
   if (request.keys.size() * request.namespaces.size() > kEntriesPerSlice) co_await kNextSlice;
   const std::vector<NamespaceId> spaces =
       is_for_peer ? node.store.find_spaces(request) : node.store.open_spaces(request);
-  const bool asks_peers = request.remote && !request.ram && !is_for_peer && node.cluster != nullptr;
-  const Query query{spaces, request.keys, request.each || asks_peers};
+  const bool is_remote = request.remote && !request.ram && !is_for_peer;
+  const bool asks_peers = is_remote && node.cluster != nullptr;
+  object_store::Tier* const shared = is_remote ? node.fetches.object_store : nullptr;
+  const Query query{spaces, request.keys, request.each || asks_peers || shared != nullptr};
+  kvs_status shortfall = KVS_OK;
   std::string found;
   for (size_t first = 0; first < query.keys.size() && (query.each || !found.ends_with('\0'));
        first += keys_per_slice(spaces.size())) {
     if (first != 0) co_await kNextSlice;
     const Query part = query.part(first, keys_per_slice(spaces.size()));
-    for (const Slot slot : request.ram ? node.store.find(part) : node.store.find_in_any_tier(part))
-      found.push_back(slot != kNoSlot ? 1 : 0);
+    const Time now = Clock::now();
+    for (const Slot slot : request.ram ? node.store.find(part) : node.store.find_in_any_tier(part)) {
+      const size_t key = found.size() / spaces.size(), rank = found.size() % spaces.size();
+      const bool is_shared = slot == kNoSlot && shared != nullptr &&
+                             shared->offers(spaces[rank], as_view(query.keys[key]), now, shortfall);
+      found.push_back(slot != kNoSlot || is_shared ? 1 : 0);
+    }
   }
   if (is_for_peer) {
     caller.reply({.found = found});
@@ -60,9 +69,9 @@ Sliced look_up(const NodeParts& node, Caller caller, bool is_for_peer) {
     if (found.size() > kEntriesPerSlice) co_await kNextSlice;
     if (!std::ranges::all_of(spaces, [&](NamespaceId space) { return node.store.namespaces.is_live(space); }))
       co_return send_found(node, caller, spaces, found, KVS_STALE);
-    ask_peers(node, caller, spaces, std::move(found));
+    ask_peers(node, caller, spaces, std::move(found), shortfall);
   } else {
-    send_found(node, caller, spaces, found, KVS_OK);
+    send_found(node, caller, spaces, found, shortfall);
   }
 }
 

@@ -4,16 +4,21 @@
 namespace kvside {
 namespace {
 
-Sliced on_remove(const NodeParts& node, const Request& request, Caller caller) {
-  (void)node.store.find_space(request);
-  node.removals.check_room();
+// Removes the keys of the request, and those of a retention that has ended.
+Sliced remove_keys(const NodeParts& node, std::shared_ptr<const Retentions::Retention> retention, Caller caller) {
+  const Request& request = caller.request();
+  std::vector<kvs_bytes> all = request.keys;
+  for (size_t index = 0; retention && index < retention->keys.size(); ++index) {
+    if (index % kEntriesPerSlice == kEntriesPerSlice - 1) co_await kNextSlice;
+    all.push_back(as_bytes(retention->keys[index]));
+  }
   // The reply sums up the removals of all slices.
   struct Total {
     size_t slices_left = 0;
     uint64_t objects = 0;
     std::string error;
   };
-  const size_t slices = std::max<size_t>(1, (request.keys.size() + kChangesPerSlice - 1) / kChangesPerSlice);
+  const size_t slices = std::max<size_t>(1, (all.size() + kChangesPerSlice - 1) / kChangesPerSlice);
   const auto total = std::make_shared<Total>();
   total->slices_left = slices;
   const Removals::Done add = [total, caller](const Reply& part) {
@@ -25,9 +30,17 @@ Sliced on_remove(const NodeParts& node, const Request& request, Caller caller) {
   };
   for (size_t slice = 0; slice < slices; ++slice) {
     if (slice != 0) co_await kNextSlice;
-    const Keys keys = Query{.keys = request.keys}.part(slice * kChangesPerSlice, kChangesPerSlice).keys;
+    const Keys keys = Query{.keys = all}.part(slice * kChangesPerSlice, kChangesPerSlice).keys;
     node.removals.await(node.removals.remove(as_view(request.namespaces.front()), keys), Time::max(), add);
   }
+}
+
+void on_remove(const NodeParts& node, const Request& request, const Caller& caller) {
+  const NamespaceId space = node.store.find_space(request);
+  const bool is_by_name = request.verb == "invalidate";
+  if (is_by_name) check_retention_name(request.name);
+  node.removals.check_room();
+  caller.finish(remove_keys(node, is_by_name ? node.retentions.end(space, request.name, false) : nullptr, caller));
 }
 
 void on_flush(const NodeParts& node, const Request& request, const Caller& caller) {
@@ -52,6 +65,7 @@ void on_clear(const NodeParts& node, const Request& request, const Caller& calle
 
 void add_removal_verbs(const NodeParts& node) {
   serve(node, "remove", on_remove);
+  serve(node, "invalidate", on_remove);
   serve(node, "flush", on_flush);
   serve(node, "clear", on_clear);
 }

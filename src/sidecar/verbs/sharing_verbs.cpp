@@ -77,6 +77,40 @@ Sliced on_unpin(const NodeParts& node, const Request& request, Caller caller) {
   caller.reply(std::move(reply));
 }
 
+Sliced on_retain(const NodeParts& node, const Request& request, Caller caller) {
+  (void)node.store.find_space(request);
+  check_retention_name(request.name);
+  if (request.value - 1 >= KVS_RETAIN_SECONDS_MAX) {
+    throw Error(request.value == 0 ? KVS_INVALID : KVS_LIMIT, "a retention lasts 1 to {} seconds, not {}",
+                KVS_RETAIN_SECONDS_MAX, request.value);
+  }
+  const NamespaceId space = node.store.open_spaces(request).front();
+  const Time until = Clock::now() + std::chrono::seconds(request.value);
+  Retentions::Outcome outcome;
+  for (size_t first = 0; first == 0 || first < request.keys.size(); first += kChangesPerSlice) {
+    if (first != 0) co_await kNextSlice;
+    if (!node.store.namespaces.is_live(space)) throw Error(KVS_STALE, "the namespace was flushed meanwhile");
+    const Keys keys = Query{.keys = request.keys}.part(first, kChangesPerSlice).keys;
+    node.retentions.retain(space, request.name, keys, until, outcome);
+  }
+  caller.reply({.count = outcome.retained, .shortfall = static_cast<uint64_t>(outcome.is_cut ? KVS_LIMIT : KVS_OK)});
+}
+
+Sliced on_release(const NodeParts& node, const Request& request, Caller caller) {
+  const NamespaceId space = node.store.find_space(request);
+  check_retention_name(request.name);
+  const std::weak_ptr ending = node.retentions.end(space, request.name, true);
+  const uint64_t keys = ending.expired() ? 0 : ending.lock()->keys.size();
+  for (node.retentions.tick(Clock::now()); !ending.expired();) co_await kNextSlice;
+  for (Keys rest = request.keys; !rest.empty();) {
+    if (rest.size() != request.keys.size()) co_await kNextSlice;
+    const Keys part = rest.last(std::min(rest.size(), kChangesPerSlice));
+    node.retentions.dismiss(space, part);
+    rest = rest.first(rest.size() - part.size());
+  }
+  caller.reply({.count = keys});
+}
+
 }  // namespace
 
 void add_sharing_verbs(const NodeParts& node) {
@@ -89,6 +123,8 @@ void add_sharing_verbs(const NodeParts& node) {
   add("ttl", set_ttl);
   add("priority", set_priority);
   add("weight", set_weight);
+  serve(node, "retain", on_retain);
+  serve(node, "release", on_release);
   serve(node, "pin", on_pin);
   serve(node, "unpin", on_unpin);
 }

@@ -66,11 +66,18 @@ int run_lookup(const Arguments& arguments) {
 }
 
 int run_ls(const Arguments& arguments) {
-  std::vector<ObjectInfo> objects = Connection(arguments.endpoint).list(arguments.pinned);
+  const Connection connection(arguments.endpoint);
+  std::vector<ObjectInfo> objects = connection.list(arguments.pinned);
+  const bool has_disk = stat_of(connection, "disk_objects") != 0;
   std::ranges::sort(objects, {}, &ObjectInfo::key);
   print_table(arguments.style, "objects", objects.size(), [&](size_t row) -> Record {
     const ObjectInfo& object = objects[row];
-    return {{"key", show_key(object.key)}, {"size", object.size}, {"checksum", fmt::format("{:08x}", object.checksum)}};
+    const kvs_bytes key{object.key.data(), object.key.size()};
+    const bool is_in_arena = !has_disk || connection.lookup({&key, 1}, KVS_QUERY_RAM) == 1;
+    return {{"key", show_key(object.key)},
+            {"size", object.size},
+            {"checksum", fmt::format("{:08x}", object.checksum)},
+            {"tier", std::string(is_in_arena ? "memory" : "disk")}};
   });
   return kExitDone;
 }

@@ -1,4 +1,4 @@
-// The commands that set a namespace's terms, and pins.
+// The commands that set a namespace's terms, pins and retentions.
 #include <kvside_sharing.h>
 
 #include <charconv>
@@ -79,6 +79,30 @@ int run_unpin(const Arguments& arguments) {
   size_t unpinned = 0;
   check(kvs_unpin(connection.client(), connection.space(), as_bytes(keys).data(), keys.size(), &unpinned));
   confirm(arguments.style, {{"unpinned", unpinned}}, "unpinned " + count_of(unpinned, "object"));
+  return kExitDone;
+}
+
+int run_retain(const Arguments& arguments) {
+  const auto keys = parse_keys({arguments.operands.begin() + 1, arguments.operands.end()});
+  const Connection connection(arguments.endpoint);
+  size_t retained = 0;
+  check(kvs_retain(connection.client(), connection.space(), arguments.operands[0].c_str(), as_bytes(keys).data(),
+                   keys.size(), arguments.seconds, &retained));
+  confirm(arguments.style, {{"keys", keys.size()}, {"retained", retained}},
+          fmt::format("retained {} for {}; the arena has {} of them now", count_of(keys.size(), "key"),
+                      count_of(arguments.seconds, "second"), retained));
+  return kExitDone;
+}
+
+int run_release(const Arguments& arguments) {
+  const auto keys = parse_keys({arguments.operands.begin() + 1, arguments.operands.end()});
+  const Connection connection(arguments.endpoint);
+  const bool removes = arguments.command == "invalidate";
+  size_t count = 0;
+  check((removes ? kvs_invalidate : kvs_release)(connection.client(), connection.space(), arguments.operands[0].c_str(),
+                                                 as_bytes(keys).data(), keys.size(), &count));
+  confirm(arguments.style, {{removes ? "removed" : "released", count}},
+          removes ? "removed " + count_of(count, "object") : "released " + count_of(count, "retained key"));
   return kExitDone;
 }
 

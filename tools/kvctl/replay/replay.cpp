@@ -42,9 +42,10 @@ class Replay {
             {"blocks", blocks_},
             {"hit_blocks", hit_blocks_},
             {"recomputed_blocks", blocks_ - hit_blocks_},
-            {"local_hit_blocks", hit_blocks_ - peer_hit_blocks_ - disk_hit_blocks_},
+            {"local_hit_blocks", hit_blocks_ - peer_hit_blocks_ - disk_hit_blocks_ - object_store_hit_blocks_},
             {"disk_hit_blocks", disk_hit_blocks_},
             {"peer_hit_blocks", peer_hit_blocks_},
+            {"object_store_hit_blocks", object_store_hit_blocks_},
             {"corrupt_blocks", corrupt_blocks_},
             {"stored_blocks", stored_blocks_},
             {"declined_blocks", declined_blocks_},
@@ -61,6 +62,7 @@ class Replay {
     const Lease lease(node, keys, 0, 0);
     const kvs_lock_result result = lease.wait();
     for (size_t i = 0; i < result.hits; ++i) {
+      object_store_hit_blocks_ += result.objects[i].flags == KVS_OBJECT_FROM_OBJECT_STORE ? 1 : 0;
       const std::span block(static_cast<const std::byte*>(result.objects[i].data), result.objects[i].size);
       if (block.size() == block_bytes_ && block_matches(ids[i], block)) continue;
       ++corrupt_blocks_;
@@ -102,6 +104,7 @@ class Replay {
   uint64_t hit_blocks_ = 0;
   uint64_t peer_hit_blocks_ = 0;
   uint64_t disk_hit_blocks_ = 0;
+  uint64_t object_store_hit_blocks_ = 0;
   uint64_t corrupt_blocks_ = 0;
   uint64_t stored_blocks_ = 0;
   uint64_t declined_blocks_ = 0;

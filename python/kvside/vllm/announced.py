@@ -1,0 +1,62 @@
+"""What a router has been told, and the events that bring it up to date."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, KVCacheEvent
+
+from .notes import END, Notes
+
+EVENTS_AT_ONCE = 2048
+Block = tuple[int, bytes | int]  # A group, and vLLM's hash.
+
+
+class Announced:
+    """Each block is in one medium, the nearest. A block may be in a chunk, and in a unit too."""
+
+    def __init__(self) -> None:
+        self.objects: dict[bytes, tuple[str, bytes]] = {}  # By key, the medium and the note.
+        self._copies = {MEDIUM_CPU: Counter[Block](), MEDIUM_STORAGE: Counter[Block]()}
+
+    def move(self, changes: dict[bytes, tuple[str | None, bytes]]) -> Iterator[list[KVCacheEvent]]:
+        """Takes each object's medium, or None if it has gone, with its note. Gives the events in batches.
+
+        A router drops a block whose parent it does not know. So parents come first and go last, and a block comes to
+        its new medium before it leaves its old one.
+        """
+        stored, removed = list[KVCacheEvent](), list[tuple[str, Block]]()
+        for key in sorted(changes, key=lambda key: (changes[key][0] is None, changes[key][1][: END.size])):
+            (medium, note), (old, _) = changes[key], self.objects.pop(key, (None, b""))
+            if medium:
+                self.objects[key] = medium, note
+            for event in Notes.read(note) if medium != old else ():
+                before = self._medium_of(block := (event.group_idx, event.block_hashes[0]))
+                self._count(block, old, -1)
+                self._count(block, medium, 1)
+                event.medium = self._medium_of(block)
+                if event.medium and event.medium != before:
+                    stored.append(event)
+                if before and event.medium != before:
+                    removed.append((before, block))
+            if len(stored) >= EVENTS_AT_ONCE:
+                yield stored
+                stored = []
+        # A block may have come back to a medium through another of its objects.
+        gone = [each for each in dict.fromkeys(reversed(removed)) if self._medium_of(each[1]) != each[0]]
+        for first in range(0, len(gone), EVENTS_AT_ONCE):
+            hashes = dict[tuple[str, int], list[bytes | int]]()
+            for medium, (group, digest) in gone[first : first + EVENTS_AT_ONCE]:
+                hashes.setdefault((medium, group), []).append(digest)
+            yield stored + [BlockRemoved(each, medium, group_idx=group) for (medium, group), each in hashes.items()]
+            stored = []
+        if stored:
+            yield stored
+
+    def _medium_of(self, block: Block) -> str | None:
+        return next((medium for medium, copies in self._copies.items() if block in copies), None)
+
+    def _count(self, block: Block, medium: str | None, change: int) -> None:
+        if medium:
+            self._copies[medium][block] += change
+            if not self._copies[medium][block]:
+                del self._copies[medium][block]
