@@ -113,7 +113,7 @@ KVS_API kvs_status kvs_set_numa_node(kvs_client* client, int node);
  * their form, such as "bf16 layers=32 block=256". The first layout given stays until the namespace is flushed,
  * and any other is KVS_LAYOUT_MISMATCH, here and in later calls. NULL or "" matches any layout and sets none.
  * A sidecar has room for 4,095 namespaces. From 3,839 on, a new one evicts the one that has been idle for longest, with
- * its objects and its layout, but none that has terms, a pin or a writer. */
+ * its objects and its layout, but none that has terms, a pin, a retention or a writer. */
 KVS_API kvs_status kvs_open_namespace(kvs_client* client, const char* name, const char* layout, kvs_namespace** out);
 /* Frees the handle, before or after its client is closed. Objects and leases stay. NULL is allowed. */
 KVS_API void kvs_close_namespace(kvs_namespace* space);
@@ -127,6 +127,9 @@ KVS_API kvs_status kvs_derive_keys(kvs_bytes seed, const uint32_t* tokens, size_
 KVS_API uint32_t kvs_checksum(const void* data, size_t size);
 
 /* ---- Storing ---- */
+
+/* An object whose key ends so is never written to the object store. */
+#define KVS_PRIVATE_KEY_ENDING "/kvs-private"
 
 /* The keys are unrelated. Otherwise each is the parent of the next, and eviction takes children first. */
 #define KVS_BATCH_UNCHAINED 1U

@@ -28,12 +28,16 @@ class Hints:
     retains: dict[str, int] = field(default_factory=dict)  # The seconds, by the retention's name.
     releases: list[str] = field(default_factory=list)
     invalidations: list[str] = field(default_factory=list)
-    invalidates_request: bool = False
+    stores_nothing: bool = False  # An invalidation of all that the request would store.
     peer: str = ""
+    ends_session: bool = False  # It releases the request's own session.
 
     @classmethod
-    def parse(cls, envelope: object, session: str | None) -> "Hints | None":
-        """Takes the envelope as JSON has it. An action that is unknown or malformed is skipped, as the format asks."""
+    def parse(cls, envelope: object, session: str | None, is_trusted: bool) -> "Hints | None":
+        """Takes the envelope as JSON has it. An action that is unknown or malformed is skipped, as the format asks.
+
+        An API's user must not be able to remove a prefix that others share, so its invalidations only release.
+        """
         if not isinstance(envelope, Mapping) or envelope.get("protocol_version") != PROTOCOL:
             return None
         hints, seen, actions = cls(envelope.get("message_id")), list[object](), envelope.get("actions")
@@ -44,6 +48,8 @@ class Hints:
             if (identity is None or identity not in seen) and isinstance(payload, Mapping):
                 seen.append(identity)
                 hints._take(action.get("action_type"), payload, session)
+        if not is_trusted:
+            hints.releases, hints.invalidations = hints.releases + hints.invalidations, []
         return hints
 
     def _take(self, kind: object, payload: Mapping[str, Any], session: str | None) -> None:
@@ -52,9 +58,10 @@ class Hints:
         if kind == "kv.fetch" and isinstance(peer := payload.get("source_control_endpoint"), str):
             self.peer = peer.removeprefix("tcp://")
         elif kind == "cpu.invalidate" and "scope" in payload:
-            self.invalidates_request |= payload["scope"] == "request" and "lease_id" not in payload
+            self.stores_nothing |= payload["scope"] == "request" and "lease_id" not in payload
         elif name and kind in ("cpu.release", "cpu.invalidate"):
             self.retains.pop(name, None)
+            self.ends_session |= name == _name_of(session)
             (self.releases if kind == "cpu.release" else self.invalidations).append(name)
         elif name and kind == "cpu.retain":
             seconds = RETAIN_SECONDS if payload.get("ttl_s") is None else payload["ttl_s"]
@@ -74,6 +81,7 @@ def _name_of(lease: object) -> str | None:
 @dataclass(frozen=True)
 class PeerOptions(Options):
     prefill_peers: Sequence[str] = ()
+    trust_requests: bool = False
 
     def __post_init__(self) -> None:
         self.networks()

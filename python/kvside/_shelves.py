@@ -49,6 +49,8 @@ class Options:
                 wanted, is_good = "some text", isinstance(value, str) and value != ""
             elif defaults[name] == ():
                 wanted, is_good = "a list of texts", type(value) is list and all(type(each) is str for each in value)
+            elif type(defaults[name]) is bool:
+                wanted, is_good = "true or false", type(value) is bool
             elif type(defaults[name]) is int:
                 wanted, is_good = "a whole number from 1 to 4096", type(value) is int and 0 < value <= 4096
             else:
@@ -210,7 +212,7 @@ class Shelf:
     def retain(self, name: str, items: Sequence[str], seconds: int) -> None:
         with self.store.forgiving(), suppress(LimitError):
             client, space, _ = self._open()
-            for keys in batches(self._keys(items), 1):
+            for keys in batches(self._keys(items), 1) or [[]]:
                 client.retain(space, name, keys, seconds)
 
     def end_retentions(self, releases: Sequence[str], invalidations: Sequence[str]) -> None:

@@ -97,7 +97,7 @@ bool shrink(CacheDir& directory, Objects& objects) {
   return true;
 }
 
-// The loop turns meanwhile, so the disk goes on writing too.
+// The loop turns meanwhile, so clients may store more.
 void finish_uploads(Node& node, StopSignals& stop) {
   if (const uint64_t backlog = node.object_store->counters().backlog; backlog != 0) {
     log(Level::kInfo, "finishing the writes of {} objects to the object store; a second signal gives up", backlog);
@@ -154,7 +154,11 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, const
   }
   if (stopping) sd_notify(0, "STOPPING=1");
   if (http) http->phase = Http::Phase::kStopping;
-  if (node.object_store && stopping) finish_uploads(node, stop);
+  if (node.object_store && stopping) {
+    // The uploads may take longer than the stop is given.
+    if (node.tier) finish_writes(*node.tier, stop);
+    finish_uploads(node, stop);
+  }
   if (node.tier) finish_writes(*node.tier, stop);
   if (!stopping) return lost.empty() ? Next::kStart : after_loss(paths, lost);
   log(Level::kInfo,

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 import transformers
-from conftest import objects, wait_until
+from conftest import objects, stat, wait_until
 from safetensors.torch import save_file
 from sglang_server import Server, storage_config
 
@@ -318,8 +318,8 @@ def test_hints_retain_release_and_invalidate_a_conversation_and_name_its_source(
         return row["bytes_retained"], row["bytes_used"]
 
     prompt = new_prompt()
-    with Server(sidecar, weights[0].folder) as server:
-        assert hit(server, weights[0], prompt, **hint("cpu.retain", lease_id="chat")) == 0
+    with Server(sidecar, weights[0].folder, trust_requests=True) as server:
+        assert hit(server, weights[0], prompt, session_id="chat", **hint("cpu.retain")) == 0
         retained, used = retained_and_used()
         assert retained == used > 0
         with (
@@ -328,7 +328,11 @@ def test_hints_retain_release_and_invalidate_a_conversation_and_name_its_source(
         ):
             fetch = hint("kv.fetch", source_control_endpoint=f"tcp://{sidecar.address}")
             assert hit(other, weights[0], prompt, **fetch) == HIT
-        assert hit(server, weights[0], prompt, **hint("cpu.release", lease_id="chat")) == HIT
-        assert retained_and_used() == (0, used)
+            assert hit(other, weights[0], prompt, **hint("cpu.retain", lease_id="chat")) == HIT
+            hit(other, weights[0], [5], **hint("cpu.invalidate", lease_id="chat"))
+            wait_until(lambda: stat(node, "retentions") == 0)
+            assert objects(node, "sglang") >= HIT // 4
+        hit(server, weights[0], [5], session_id="chat", **hint("cpu.release"))
+        wait_until(lambda: retained_and_used()[0] == 0)
         assert hit(server, weights[0], prompt, **hint("cpu.retain", lease_id="chat")) == HIT
         assert hit(server, weights[0], prompt, **hint("cpu.invalidate", lease_id="chat")) == 0

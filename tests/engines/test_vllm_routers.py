@@ -89,7 +89,13 @@ def store(node, prompts, **more):
 
 def start_router(routers, nodes):
     port = free_port()
-    command = [routers / "vllm-router", "--host=127.0.0.1", f"--port={port}", "--policy=kv_aware", "--log-level=warn"]
+    command = [
+        routers / "vllm-router",
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--policy=kv_aware",
+        "--log-level=warning",
+    ]
     command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}", "--kv-event-model=tiny"]
     command += [f"--kv-event-block-size={BLOCK}", "--worker-urls", *(each.engine.url for each in nodes)]
     for node in nodes:

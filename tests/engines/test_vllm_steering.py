@@ -144,7 +144,7 @@ def test_a_retained_conversation_stays_until_it_is_released(start, sidecar, laye
 
 def test_the_last_turn_of_a_released_conversation_goes_first_too(start, sidecar):
     engine, other = start(), prompt(len(PROMPT), 1)
-    engine.ask(other, 1)
+    engine.ask(other, 1, session="other", kv_hints=hints("cpu.release", lease_id="long gone"))
     engine.ask(PROMPT[: 3 * BLOCK + 1], 1, session="chat", kv_hints=hints("cpu.retain"))
     engine.ask(PROMPT, 1, session="chat", kv_hints=hints("cpu.release"))
     engine.scheduler.connector._scheduler._locks.session.ask(kvside.Client.ping).result()
@@ -162,12 +162,11 @@ def test_an_invalidation_removes_a_retention_or_what_its_request_stores(start, s
     engine = start()
     engine.ask(PROMPT, 1, session="chat", kv_hints=hints("cpu.retain"))
     # An API's user can write these, so they only release.
-    engine.ask(PROMPT, 1, {"kv_hints": hints("cpu.invalidate", "cpu.retain", lease_id="chat")})
-    assert engine.ask(PROMPT, 1, {"kv_hints": hints("cpu.invalidate", scope="request")}).cached == WHOLE
+    assert engine.ask(PROMPT, 1, {"kv_hints": hints("cpu.invalidate", "cpu.retain", lease_id="chat")}).cached == WHOLE
     assert engine.ask(PROMPT[: 2 * BLOCK + 1], 1, kv_hints=hints("cpu.invalidate", lease_id="chat")).cached == 0
     assert objects(sidecar) == 2
     assert engine.ask(PROMPT, 1, kv_hints=hints("cpu.invalidate", scope="request")).cached == 2 * BLOCK
-    wait_until(lambda: objects(sidecar) == 2)
+    assert objects(sidecar) == 2
     assert_nothing_is_held(engine, sidecar)
 
 

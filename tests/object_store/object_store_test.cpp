@@ -147,6 +147,17 @@ TEST(ObjectStore, KeepsLayoutsApartAndHasNothingThatExpiresAndTakesNewBytes) {
   EXPECT_EQ(other.client.use("shaped", "bf16"), KVS_LAYOUT_MISMATCH);
 }
 
+TEST(ObjectStore, GetsNoPrivateKeyAndGivesNothingBackThatWasInvalidated) {
+  const SharedStore store;
+  const Words keys{"a", "b", "note" KVS_PRIVATE_KEY_ENDING};
+  store.fill(keys, kKiB);
+  const StoreNode node(store);
+  EXPECT_EQ(node.client.lock(keys).hits(), 2);
+  node.client.remove({"a"});
+  check(kvs_invalidate(node.client.get(), node.client.space(), "chat", &views(keys)[1], 1, nullptr));
+  EXPECT_EQ(node.client.lock(keys).hits(), 1);
+}
+
 TEST(ObjectStore, BadFlagsAreNamed) {
   const auto start = [](const Words& flags) {
     const Scratch scratch;

@@ -68,6 +68,14 @@ TEST_F(ObjectStoreKey, StaysReadableThroughRotationsByRestartsAndShutsTheOldKeyO
   EXPECT_EQ(hits(new_, numbered("step", steps.size())), 6);
 }
 
+TEST_F(ObjectStoreKey, ANodeThatLagsInARotationGivesTheOldKeyNothingNew) {
+  store_.fill(kSecrets, 1000, with(old_));
+  store_.fill({"later"}, 1000, with(new_));
+  store_.fill({"lagging"}, 1000, with(old_ + new_));
+  EXPECT_EQ(hits(old_, {"lagging"}), 1);
+  EXPECT_EQ(hits(old_, {"later"}), 0);
+}
+
 TEST_F(ObjectStoreKey, StaysReadableWhenARunningNodeDropsALeakedKeyAtOnce) {
   store_.fill(kSecrets, 1000, with(old_));
   const Words flags = with(old_);

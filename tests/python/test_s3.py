@@ -45,6 +45,10 @@ class Node(kvside.Sidecar):
         self.space = self.client.namespace("model")
         wait_until(lambda: self.stat("state") == state)
 
+    def __exit__(self, *_):
+        self.client.close()
+        self.close()
+
     def stat(self, name):
         return self.client.report()[f"object_store_{name}"]
 
@@ -119,6 +123,14 @@ def test_files_that_others_have_deleted_are_misses(mock, keys):
     with Node() as node:
         del mock.files[max(mock.files)]
         assert 0 < node.read().hits < len(KEYS) and node.stat("errors") == 0
+
+
+def test_files_that_may_not_be_read_keep_no_others_closed(mock, keys):
+    fill()
+    faults = iter([(403, "AccessDenied")] * 2)
+    mock.fault = lambda kind: next(faults, None) if kind == "GET" else None
+    with Node() as node:
+        assert node.stat("errors") == 2 and node.stat("objects") > 0 and node.stat("trouble") == ""
 
 
 def test_a_bucket_that_is_missing_is_named(mock, keys):

@@ -46,7 +46,7 @@ class KvsideStorage(HiCacheStorage):
         options = PeerOptions.parse(config.extra_config.get("kvside", {}))
         self._config, self._name_now = config, namer(options.model_id)
         self._store = Store("sglang", options)
-        self._hinter = Hinter(self._store, options)
+        self._hinter = Hinter(self._store, options, lambda: self._all_shelves("read"))
         self._pools: dict[PoolName, Any] = {}
         self._forms: dict[PoolName, tuple[Facts, str, int]] = {}  # A pool's facts, its part, and the pieces of a page.
         self._lock = threading.Lock()
@@ -96,8 +96,7 @@ class KvsideStorage(HiCacheStorage):
     def batch_exists(self, keys: list[str], extra_info: Extra = None) -> int:
         """It pulls nothing, since the other ranks and pools may cut the hit short."""
         shelf = self._shelf(PoolName.KV, "read")
-        if extra_info and extra_info.extra_info and "kv_hints" in extra_info.extra_info:
-            self._hinter.look(self._all_shelves("read"), keys, extra_info)
+        self._hinter.look(keys, extra_info)
         return shelf.count_leading(keys) if shelf else 0
 
     def batch_exists_v2(
@@ -183,7 +182,7 @@ class KvsideStorage(HiCacheStorage):
             return [False] * len(transfer.keys)
         parent = extra.prefix_keys[-1] if extra and extra.prefix_keys else None
         if transfer.name == PoolName.KV:
-            self._hinter.write(self._all_shelves("write"), transfer.keys, parent)
+            self._hinter.write(transfer.keys, parent)
         # A page that was declined would make its other parts useless, and those after it unless they name their parent.
         is_whole = len(self._pools) == 1 and self._forms[transfer.name][1] == str(transfer.name)
         optional = is_whole and extra is not None and extra.prefix_keys is not None

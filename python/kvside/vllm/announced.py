@@ -16,6 +16,7 @@ class Announced:
 
     def __init__(self) -> None:
         self.objects: dict[bytes, tuple[str, bytes]] = {}  # By key, the medium and the note.
+        self.note_bytes = 0
         self._copies = {MEDIUM_CPU: Counter[Block](), MEDIUM_STORAGE: Counter[Block]()}
 
     def move(self, changes: dict[bytes, tuple[str | None, bytes]]) -> Iterator[list[KVCacheEvent]]:
@@ -27,6 +28,7 @@ class Announced:
         stored, removed = list[KVCacheEvent](), list[tuple[str, Block]]()
         for key in sorted(changes, key=lambda key: (changes[key][0] is None, changes[key][1][: END.size])):
             (medium, note), (old, _) = changes[key], self.objects.pop(key, (None, b""))
+            self.note_bytes += len(note) * (bool(medium) - bool(old))
             if medium:
                 self.objects[key] = medium, note
             for event in Notes.read(note) if medium != old else ():

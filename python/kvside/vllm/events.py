@@ -24,7 +24,7 @@ from .blocks import Geometry, Piece
 from .keys import KEY
 from .messages import OWN
 from .notes import Notes
-from .session import PROBE_SECONDS, Session
+from .session import PROBE_SECONDS, Session, log
 from .settings import Settings
 from .shards import Spaces
 
@@ -32,6 +32,10 @@ LOOK_SECONDS = 0.05  # The most that a look waits for events, and the most that 
 # The sidecar evicts a note at about the time of its object. One whose object is still there by now is stored again.
 REPAIR_SECONDS = 1.0
 NOTES_AT_ONCE = 256
+# The notes of some four million blocks. The engine has them in memory, to announce a block again when it changes tier.
+NOTE_BYTES_MAX = 1 << 30
+# While a note cannot be read, the others wait so long for it, since it may be their parent's.
+PARENT_SECONDS, REREAD_SECONDS = 10.0, 0.5
 
 Offers = dict[bytes, tuple[Request, Piece]]  # What the sidecar may hold, by key.
 
@@ -115,6 +119,9 @@ class Follower:
         self._removed: set[bytes] = set()  # On request, so their tokens must go too.
         self._lost_notes: dict[bytes, float] = {}
         self._must_list = False
+        self._announced = announced
+        self._waiting: dict[bytes, bytes] = {}  # Notes that have been read, and not announced.
+        self._wait_until = self._reread_at = 0.0
 
     def take(self, events: Iterable[Event]) -> None:
         for kind, cause, _, key, _, _ in events:
@@ -133,15 +140,19 @@ class Follower:
 
     def look(self) -> dict[bytes, tuple[str | None, bytes]]:
         """Gives the objects whose medium is not the one that was announced."""
+        if time.monotonic() < self._reread_at:
+            return {}
         if self._must_list:
-            keys = (each.key for each in self._client.entries(self._spaces[0]))
+            keys = {each.key for each in self._client.entries(self._spaces[0])}
             self._noted = {key[: KEY.size] for key in keys if key[KEY.size :] == self._ending}
             self._doubted |= self._noted | self._known.keys()
+            self._removed |= self._noted - keys
             self._lost_notes = dict.fromkeys(self._known.keys() - self._noted, time.monotonic())
             self._must_list = False
         doubted, self._doubted = [key for key in self._doubted if key in self._noted or key in self._known], set()
         media = self._media(doubted)
-        notes = self._read_notes([key for key in doubted if media[key] and key not in self._known])
+        new = [key for key in doubted if media[key] and key not in self._known]
+        notes = self._read_notes(sorted(new, key=lambda key: media[key] != MEDIUM_CPU))
         changes = {key: (media[key], note) for key, note in notes.items()}
         for key in doubted:
             if (known := self._known.get(key)) and known[0] != media[key]:
@@ -162,20 +173,32 @@ class Follower:
         return media
 
     def _read_notes(self, keys: list[bytes]) -> dict[bytes, bytes]:
-        """A note that finds no room in the arena is tried again at the next look."""
-        notes = {}
-        for first in range(0, len(keys), NOTES_AT_ONCE):
-            some = keys[first : first + NOTES_AT_ONCE]
+        """A note that is slow, or finds no room in the arena, is tried again at a later look."""
+        notes = {key: self._waiting[key] for key in keys if key in self._waiting}
+        unread, size = [key for key in keys if key not in notes], sum(map(len, notes.values()))
+        for first in range(0, len(unread), NOTES_AT_ONCE):
+            if self._announced.note_bytes + size > NOTE_BYTES_MAX:
+                log.warning_once("kvside: the node holds more blocks than an engine announces to its routers")
+                break
+            some = unread[first : first + NOTES_AT_ONCE]
             names = [key + self._ending for key in some]
             with self._client.lock(self._spaces[0], names, each=True, local=True, peek=True) as lease:
-                is_cut = lease.wait().shortfall
+                is_cut = bool(lease.wait().shortfall)
                 copies = [bytearray(each.size if each else 0) for each in lease.objects()]
                 try:
                     lease.read(copies)
                 except CorruptError:  # The sidecar has dropped those.
                     copies, is_cut = [], True
             notes |= {key: bytes(copy) for key, copy in zip(some, copies, strict=False) if copy}
+            size += sum(map(len, copies))
             self._doubted.update(key for key in some if is_cut and key not in notes)
+
+        now, self._waiting = time.monotonic(), {}
+        self._wait_until = (self._wait_until or now + PARENT_SECONDS) if self._doubted else 0
+        self._reread_at = now + REREAD_SECONDS if self._doubted else 0
+        if now < self._wait_until:
+            self._waiting, notes = notes, {}
+            self._doubted.update(self._waiting)
         return notes
 
     def _repair_notes(self, media: dict[bytes, str | None]) -> None:

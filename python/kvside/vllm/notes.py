@@ -1,6 +1,6 @@
 """What it takes to announce an object to a router: the tokens and vLLM's hashes of the blocks that end in it.
 
-The sidecar never sees a token, so the engine stores that as a note, in the namespace of its first shard. A note thus
+The sidecar knows nothing of tokens, so the engine stores that as a note, in the namespace of its first shard. A note thus
 has the permissions, the tiers, the quota and the flushes of its object.
 """
 
@@ -19,6 +19,7 @@ from vllm.v1.request import Request
 from .blocks import Geometry, Piece
 
 VERSION = 1
+PRIVATE_KEY_ENDING = b"/kvs-private"  # As in kvside.h. It keeps the tokens out of the object store.
 END = struct.Struct(">I")  # A note begins with its object's last position, so notes sort with parents first.
 DECODER = msgpack.Decoder(list[BlockStored])
 
@@ -32,7 +33,7 @@ class Notes:
         blocks = [manager.block_pool.hash_block_size, *(each.block for each in geometry.groups.values())]
         scheme = VERSION, algorithm, seed, blocks, envs.VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES
         # A note's key is its object's, and then this. So only engines whose blocks have the same hashes share notes.
-        self.ending = hashlib.sha256(repr(scheme).encode()).digest()[:8]
+        self.ending = hashlib.sha256(repr(scheme).encode()).digest()[:8] + PRIVATE_KEY_ENDING
 
     def write(self, request: Request, piece: Piece) -> bytes | None:
         """None if no block ends in the piece."""

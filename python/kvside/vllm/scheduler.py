@@ -81,6 +81,10 @@ class State:
     tables: dict[int, list[Any]] = field(default_factory=dict)  # vLLM's own lists of its blocks, by group.
 
     @property
+    def saves(self) -> bool:
+        return self.is_cached and self.may_save and not (self.hinted and self.hinted.hints.stores_nothing)
+
+    @property
     def is_cached(self) -> bool:
         return self.version is not None and not self.is_mixed
 
@@ -108,7 +112,7 @@ class Scheduler:
         is_whole = config.parallel_config.world_size == 1 and len(geometry.groups) == len(geometry.dense) == 1
         may_be_declined = is_whole and config.kv_transfer_config.is_kv_consumer
         self._planner = Planner(geometry, manager, self._shards.unit_bytes, may_be_declined)
-        self._hinter = Hinter(geometry, self._locks.session)
+        self._hinter = Hinter(geometry, self._locks.session, settings.trust_requests)
         self._turns = itertools.count()
         self._states: dict[str, State] = {}
         self._step = Step(0)
@@ -180,7 +184,7 @@ class Scheduler:
         if self._reporter:
             self._reporter.offer({key: (request, piece) for piece, key in hit.objects.get(OWN, {}).items()})
         if state.hinted:
-            state.hinted.loaded |= hit.objects.get(OWN, {})
+            state.hinted.objects |= hit.objects.get(OWN, {})
         self._counts.add("hit_tokens", tokens)
         for source, count in self.tokens_by_source(request, tokens).items():
             if source:
@@ -215,7 +219,7 @@ class Scheduler:
             self._note(state)
             if state.adapter and state.is_cached:
                 self._step.adapters.add(state.adapter)
-            if may_save and state.is_cached and state.may_save:
+            if may_save and state.saves:
                 states = output.kv_connector_block_state.boundary_state_offloads.get(request_id, [])
                 self._plan_saves(state, batch, tokens, states, is_first)
             if batch.saves:
@@ -251,7 +255,7 @@ class Scheduler:
     def finish(self, request: Request) -> dict[str, Any] | None:
         state = self._states.pop(request.request_id)
         self._release(state)
-        is_current = state.is_cached and state.may_save and state.weights == self._watch.weights
+        is_current = state.saves and state.weights == self._watch.weights
         # A request that was pre-empted has no blocks.
         if is_current and state.phase is Phase.COMPUTING and request.num_computed_tokens and self._may_save():
             self._plan(state, batch := Batch()).end_answer()
@@ -460,9 +464,8 @@ class Scheduler:
 
     def _hold(self, state: State, batch: Batch) -> None:
         self._planner.hold(batch)
-        for save in batch.saves:
-            if state.hinted:
-                state.hinted.saved |= save.objects
+        if state.hinted:
+            state.hinted.objects.update(each for save in batch.saves for each in save.objects.items())
 
     def _take_answers(self) -> tuple[list[Batch], Offers]:
         """Their blocks hold no KV any more if the engine has slept since, and their namespace may be another."""

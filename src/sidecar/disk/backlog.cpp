@@ -14,7 +14,7 @@ bool Backlog::add(Slot slot) {
   if (extent_bytes(objects_[slot].size) > bytes_max_) return false;
   places_[slot] = {&unpinned_, unpinned_.insert(unpinned_.end(), slot)};
   bytes_ += extent_bytes(objects_[slot].size);
-  pin_more();
+  pin_more(2);
   // A namespace that waits for its quota holds up no other.
   if (places_[slot].list == &unpinned_ && !fits_quota(unpinned_.front()) && fits_arena(slot) && fits_quota(slot))
     pin(slot);
@@ -41,14 +41,14 @@ bool Backlog::is_wanted(Slot slot) const {
 bool Backlog::settle(bool may_pin) {
   may_pin_ = may_pin;
   for (const Slot slot : std::exchange(removed_, {})) release(slot);
-  pin_more();
-  for (size_t steps = 0; !may_pin && !pinned_.empty() && steps < kChangesPerSlice; ++steps) {
+  if (may_pin) return pin_more(kChangesPerSlice);
+  for (size_t steps = 0; !pinned_.empty() && steps < kChangesPerSlice; ++steps) {
     const Slot slot = pinned_.back();
     unpinned_.splice(unpinned_.begin(), pinned_, places_[slot].at);
     places_[slot].list = &unpinned_;
     release(slot);
   }
-  return !may_pin && !pinned_.empty();
+  return !pinned_.empty();
 }
 
 bool Backlog::fits_arena(Slot slot) const {
@@ -74,8 +74,12 @@ void Backlog::pin(Slot slot) {
   places_[slot].list = &pinned_;
 }
 
-void Backlog::pin_more() {
-  while (!unpinned_.empty() && fits_arena(unpinned_.front()) && fits_quota(unpinned_.front())) pin(unpinned_.front());
+bool Backlog::pin_more(size_t most) {
+  for (; !unpinned_.empty() && fits_arena(unpinned_.front()) && fits_quota(unpinned_.front()); --most) {
+    if (most == 0) return true;
+    pin(unpinned_.front());
+  }
+  return false;
 }
 
 void Backlog::count(Slot slot, int64_t change) {

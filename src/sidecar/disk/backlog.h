@@ -18,8 +18,8 @@ class Backlog {
   [[nodiscard]] bool add(Slot slot);
   // Returns whether the object was waiting. add() and remove() free nothing, so the store's observer may call them.
   bool remove(Slot slot);
-  // Unpins what was removed, and pins the next in its place. Unless it `may_pin`, it unpins some of the rest, and
-  // returns whether more are left.
+  // Unpins what was removed, and pins the next in its place. Unless it `may_pin`, it unpins some of the rest.
+  // Returns whether there is more to do.
   bool settle(bool may_pin = true);
 
   // Those that are pinned.
@@ -49,7 +49,8 @@ class Backlog {
   [[nodiscard]] bool fits_quota(Slot slot) const;
   void unlist(Slot slot);
   void pin(Slot slot);
-  void pin_more();
+  // Returns whether more would fit.
+  bool pin_more(size_t most);
   void count(Slot slot, int64_t change);
 
   Objects& objects_;

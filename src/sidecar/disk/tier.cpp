@@ -357,8 +357,8 @@ bool Tier::tick(Time now) {
   }
   if (!flushes_.empty()) sweep();
   lose_failed_drives(now);
-  backlog_.settle();
-  bool has_more = drop_unwanted(now);
+  bool has_more = backlog_.settle();
+  has_more |= drop_unwanted(now);
   for (size_t turn = 0, first = next_drive_; turn < drives_.size(); ++turn) {
     const size_t index = (first + turn) % drives_.size();
     if (drives_[index].is_lost) {

@@ -84,9 +84,9 @@ Background::~Background() {
   if (at_end_ == AtEnd::kAbandon) workers_.abandon();
 }
 
-void Background::post(std::function<std::function<void()>()> work, uint64_t tag) {
+void Background::post(std::function<std::function<void()>()> work) {
   workers_.post(
-      tag, [work = std::move(work)](std::span<char> /*none*/) { return work(); }, Clock::now());
+      0, [work = std::move(work)](std::span<char> /*none*/) { return work(); }, Clock::now());
 }
 
 }  // namespace kvside

@@ -67,8 +67,8 @@ class Background {
   ~Background();
 
   // As Workers::Work, with no buffer.
-  void post(std::function<std::function<void()>()> work, uint64_t tag = 0);
-  void cancel(uint64_t tag) { workers_.cancel(tag); }
+  void post(std::function<std::function<void()>()> work);
+  void drop_waiting() { workers_.cancel(0); }
   [[nodiscard]] bool is_idle() const { return workers_.is_idle(); }
   [[nodiscard]] Clock::duration stalled_for(Time now) const { return workers_.stalled_for(now); }
 

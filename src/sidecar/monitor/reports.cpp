@@ -43,7 +43,7 @@ Json namespaces(const NodeParts& node) {
                     {"ttl_ms", tenant.ttl_seconds() * 1000},
                     {"priority", kPriorityNames.at(tenant.term(Term::kPriority))},
                     {"weight_percent", tenant.weight_percent()},
-                    {"bytes_retained", node.retentions.bytes_in(id)}});
+                    {"bytes_retained", usage.bytes_retained}});
   }
   return {{"namespaces", std::move(rows)}, {"truncated", text > kNamespaceTextShown}};
 }

@@ -47,7 +47,8 @@ struct Body {
   std::function<Stream()> open;  // Each try starts again.
 };
 
-// A call throws KVS_NOT_FOUND for a file that is missing, KVS_CORRUPT for one that is too short, and else KVS_SYSTEM.
+// get() throws KVS_NOT_FOUND for a file that is missing, KVS_CORRUPT for one that is too short, and KVS_DENIED for one
+// that this node may not read. Any other exception is a failure of the store.
 class Bucket {
  public:
   Bucket() = default;

@@ -36,7 +36,10 @@ Catalog::File& Catalog::add(const FileName& name) {
   if (is_new) {
     count(totals_, name, 1);
     count(staying_, name, 1);
-    if (name.kind != Kind::kKey) ++keys_in_use_[name.key];
+    if (name.kind != Kind::kKey) {
+      KeyUse& use = keys_in_use_[name.key];
+      use = {use.files + 1, std::min(use.first_unix_ms, name.unix_ms), std::max(use.last_unix_ms, name.unix_ms)};
+    }
   }
   place->second.seen = listings;
   return place->second;
@@ -77,7 +80,7 @@ Catalog::Files::iterator Catalog::erase(Files::iterator file) {
   const FileName& name = file->second.name;
   set_deleting(file->second, true);
   count(totals_, name, -1);
-  if (name.kind != Kind::kKey && --keys_in_use_[name.key] == 0) keys_in_use_.erase(name.key);
+  if (name.kind != Kind::kKey && --keys_in_use_[name.key].files == 0) keys_in_use_.erase(name.key);
   return files_.erase(file);
 }
 
@@ -98,7 +101,8 @@ bool Catalog::is_about_to_go(const File& pack) const {
   if (fits({totals_.files / 3 * 4, totals_.objects / 3 * 4, totals_.bytes / 3 * 4})) return false;
   const uint64_t oldest = files_.begin()->second.name.unix_ms;
   const uint64_t newest = std::prev(files_.lower_bound(kPacksEnd))->second.name.unix_ms;
-  return pack.name.unix_ms - oldest < (newest - oldest) / 4;
+  // A writer's clock may have been far ahead.
+  return pack.name.unix_ms - oldest < (std::clamp(unix_ms(), oldest, newest) - oldest) / 4;
 }
 
 }  // namespace kvside::object_store

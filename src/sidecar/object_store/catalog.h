@@ -34,6 +34,10 @@ class Catalog {
     uint64_t files = 0, objects = 0, bytes = 0;  // By the files' names.
   };
 
+  struct KeyUse {
+    uint64_t files = 0, first_unix_ms = UINT64_MAX, last_unix_ms = 0;
+  };
+
   explicit Catalog(uint64_t capacity);
 
   // The newest copy whose layout agrees with the namespace's, and that no cluster flush covers. Null for a miss.
@@ -62,8 +66,8 @@ class Catalog {
   // Leaves out the files that are being deleted.
   [[nodiscard]] const Totals& staying() const { return staying_; }
   [[nodiscard]] uint64_t entries() const { return entries_; }
-  // By id, how many files each data key seals.
-  [[nodiscard]] const std::map<uint64_t, uint64_t>& keys_in_use() const { return keys_in_use_; }
+  // By the id of each data key.
+  [[nodiscard]] const std::map<uint64_t, KeyUse>& keys_in_use() const { return keys_in_use_; }
 
   std::map<uint64_t, uint64_t> flushes;  // By a namespace's tag, the time of its last cluster flush.
   uint64_t listings = 0;                 // That have begun.
@@ -76,7 +80,7 @@ class Catalog {
   Files files_;
   Totals totals_, staying_;
   uint64_t entries_ = 0;
-  std::map<uint64_t, uint64_t> keys_in_use_;
+  std::map<uint64_t, KeyUse> keys_in_use_;
 };
 
 inline Catalog::Totals operator+(const Catalog::Totals& left, const Catalog::Totals& right) {

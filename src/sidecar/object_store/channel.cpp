@@ -41,7 +41,7 @@ uint64_t Channel::post(Work work, Done done) {
     }
     return [this, id, status, cause] { end(id, status, cause); };
   };
-  workers_.post(run, id);
+  workers_.post(run);
   return id;
 }
 
@@ -49,7 +49,8 @@ void Channel::cancel(uint64_t id) {
   const auto request = requests_.extract(id);
   if (!request) return;
   request.mapped().tether->cut();
-  if (request.mapped().tether->last_advance() == Time::min()) workers_.cancel(id);
+  // A request that is cut ends as soon as it begins, but every thread may hang.
+  if (requests_.empty()) workers_.drop_waiting();
 }
 
 // A file that is missing or damaged says nothing against the store.

@@ -28,12 +28,12 @@ class FolderBucket final : public Bucket {
   void get(const std::string& name, uint64_t offset, uint64_t size, const Sink& sink, Tether& tether) override {
     ++requests;
     const Fd file(open((dir_ / name).c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW));
-    if (!file) fail("read");
+    if (!file) fail_to_read();
     const auto buffer = std::make_unique_for_overwrite<char[]>(kChunkBytes);  // NOLINT(modernize-avoid-c-arrays)
     for (const uint64_t end = offset + size; offset < end;) {
       const ssize_t got =
           pread(file.get(), buffer.get(), std::min(kChunkBytes, end - offset), static_cast<off_t>(offset));
-      if (got < 0) fail("read");
+      if (got < 0) fail_to_read();
       if (got == 0) throw Error(KVS_CORRUPT, "the file is cut short");
       tether.advance([&] { sink({buffer.get(), static_cast<size_t>(got)}); });
       offset += got;
@@ -62,9 +62,10 @@ class FolderBucket final : public Bucket {
 
  private:
   // NFS says ESTALE of a file that another node has deleted.
-  [[noreturn]] static void fail(const char* what) {
+  [[noreturn]] static void fail_to_read() {
     if (errno == ENOENT || errno == ESTALE) throw Error(KVS_NOT_FOUND, "the file has gone");
-    throw_errno("cannot {}", what);
+    if (errno == EACCES) throw Error(KVS_DENIED, "cannot read a file of another user");
+    throw_errno("cannot read");
   }
 
   // The parent is not made, since it may be a mount that is missing.

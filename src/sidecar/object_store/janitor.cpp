@@ -91,11 +91,23 @@ void Janitor::review() {
     publish({.kind = Kind::kFlush, .tag = tag_of(space), .epoch = order.issued_unix_ms(), .key = keyring.current_id()},
             keyring.current(), std::string(order.packed()) + space);
   }
-  for (const auto& [id, files] : catalog_.keys_in_use()) {
+  for (const auto& [id, use] : catalog_.keys_in_use()) {
+    if (keyring.is_of_further_key(id) && !is_of_the_past(id, use)) continue;
     const Key* const key = keyring.to_hand_on(id);
     if (key == nullptr || keys.contains({keyring.first()->id(), id})) continue;
     publish({.kind = Kind::kKey, .tag = keyring.first()->id(), .key = id}, *keyring.first(), key->bytes);
   }
+}
+
+// A node that lags in a rotation must not hand the next key's data key to whoever has the old key.
+bool Janitor::is_of_the_past(uint64_t id, const Catalog::KeyUse& use) const {
+  const Keyring& keyring = context_.keyring;
+  const auto came_earlier = [&](const auto& other) {
+    const bool is_own = other.first == keyring.current_id() ||
+                        (keyring.key_of({.key = other.first}) != nullptr && keyring.to_hand_on(other.first) == nullptr);
+    return other.first != id && is_own && other.second.first_unix_ms < use.first_unix_ms;
+  };
+  return use.last_unix_ms <= keyring.set_unix_ms() && std::ranges::none_of(catalog_.keys_in_use(), came_earlier);
 }
 
 void Janitor::publish(FileName name, const Key& key, const std::string& text) {

@@ -29,6 +29,7 @@ class Janitor {
 
   void note_flushes();
   void review();
+  [[nodiscard]] bool is_of_the_past(uint64_t id, const Catalog::KeyUse& use) const;
   void publish(FileName name, const Key& key, const std::string& text);
   void discard(Catalog::File& file);
   // These two return whether to call again at once.

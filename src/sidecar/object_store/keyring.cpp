@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/error.h"
+#include "base/posix.h"
 
 namespace kvside::object_store {
 namespace {
@@ -97,9 +97,19 @@ bool Cipher::has_tag(Tag tag) {
 void Keyring::set(const ClusterKeys& keys) {
   if (sodium_init() < 0) throw Error(KVS_SYSTEM, "libsodium cannot start");
   cluster_keys_.clear();
-  for (const auto& key : keys) learn(data_key_of({cluster_keys_.emplace_back(Key{key->storage_key})}));
+  set_unix_ms_ = unix_ms();
+  for (const auto& key : keys) {
+    const Key alone = data_key_of({cluster_keys_.emplace_back(Key{key->storage_key})});
+    if (cluster_keys_.size() == 1) learn(alone);
+    if (data_keys_.emplace(alone.id(), alone).second) of_further_keys_.insert(alone.id());
+  }
   learn(current_ = data_key_of(cluster_keys_));
   current_id_ = current_.id();
+}
+
+void Keyring::learn(const Key& key) {
+  data_keys_.emplace(key.id(), key);
+  of_further_keys_.erase(key.id());
 }
 
 const Key* Keyring::key_of(const FileName& name) const {

@@ -8,6 +8,7 @@
 #include <openssl/types.h>
 
 #include <map>
+#include <set>
 
 #include "protocol/cluster_key.h"
 #include "sidecar/object_store/format.h"
@@ -50,7 +51,7 @@ class Keyring {
 
   // The data keys that it knows stay.
   void set(const ClusterKeys& keys);
-  void learn(const Key& key) { data_keys_.emplace(key.id(), key); }
+  void learn(const Key& key);
 
   [[nodiscard]] const Key& current() const { return current_; }
   [[nodiscard]] uint64_t current_id() const { return current_id_; }
@@ -60,12 +61,16 @@ class Keyring {
   [[nodiscard]] const Key* first() const { return cluster_keys_.empty() ? nullptr : &cluster_keys_.front(); }
   // The data key with this id, unless this node lacks it, or it follows from first() alone.
   [[nodiscard]] const Key* to_hand_on(uint64_t id) const;
+  // Whether this node knows the data key only from a further cluster key, which may be the last one or the next.
+  [[nodiscard]] bool is_of_further_key(uint64_t id) const { return of_further_keys_.contains(id); }
+  [[nodiscard]] uint64_t set_unix_ms() const { return set_unix_ms_; }
 
  private:
   std::vector<Key> cluster_keys_;
   std::map<uint64_t, Key> data_keys_;
   Key current_;
-  uint64_t current_id_ = 0;
+  std::set<uint64_t> of_further_keys_;
+  uint64_t current_id_ = 0, set_unix_ms_ = 0;
 };
 
 }  // namespace kvside::object_store

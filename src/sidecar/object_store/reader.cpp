@@ -8,7 +8,7 @@ namespace kvside::object_store {
 namespace {
 
 // S3 gives one connection about 90 MB/s, after some tens of milliseconds. So a gap is cheaper to read than to skip.
-constexpr size_t kReaderThreads = 32;
+constexpr size_t kReaderThreads = 32, kRangesWaitingMax = 4096;
 constexpr uint64_t kRangeBytes = uint64_t{16} << 20U, kGapBytesMax = uint64_t{512} << 10U;
 constexpr Millis kReaderPatience{2000};
 
@@ -86,6 +86,8 @@ Reader::Reader(Context& context, Janitor& janitor, Jobs& jobs)
       janitor_(janitor),
       jobs_(jobs),
       channel_(context.reactor, context.bucket, kReaderThreads, kReaderPatience) {}
+
+bool Reader::has_room() const { return channel_.pending() < kRangesWaitingMax; }
 
 // The start of a prefix comes first.
 std::vector<std::shared_ptr<Reader::Range>> Reader::ranges_of(std::span<const Wanted> objects) const {

@@ -21,6 +21,7 @@ class Reader {
   // Nothing more is written once this returns. The job still hears of the end.
   void cancel(uint64_t transfer);
 
+  [[nodiscard]] bool has_room() const;
   [[nodiscard]] const Channel& channel() const { return channel_; }
 
  private:

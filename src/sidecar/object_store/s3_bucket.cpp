@@ -97,7 +97,7 @@ class S3Bucket final : public Bucket {
 
   [[noreturn]] static void fail(const char* what, const HttpReply& reply) {
     const std::string region = reply.status == 301 ? "; set AWS_REGION to the bucket's" : "";
-    throw Error(KVS_SYSTEM, "cannot {}: {}{}", what, cause_of(reply), region);
+    throw Error(reply.status == 403 ? KVS_DENIED : KVS_SYSTEM, "cannot {}: {}{}", what, cause_of(reply), region);
   }
 
   HttpReply send(const std::function<HttpRequest()>& make, Tether& tether) {
@@ -108,7 +108,10 @@ class S3Bucket final : public Bucket {
       request.region = aws_.region();
       ++requests;
       HttpReply reply = http_.send(request, tether);
-      if (reply.status == 400 || reply.status == 403) aws_.doubt();
+      if (const std::string code = reply.status / 100 == 4 ? xml_value(reply.text, "Code") : "";
+          code.find("Token") != std::string::npos || code == "InvalidAccessKeyId" || code == "SignatureDoesNotMatch") {
+        aws_.doubt();
+      }
       if (tries == kTries || tether.is_cut() || !may_pass(reply)) return reply;
       std::this_thread::sleep_for(Millis(random_id() % (kFirstPauseMsMax << (tries - 1))));
     }

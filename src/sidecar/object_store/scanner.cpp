@@ -9,7 +9,7 @@ constexpr Millis kScannerPatience{10'000};
 constexpr Millis kBusyInterval{1000}, kIdleInterval{10'000}, kFullInterval{60'000};
 constexpr int kRestFactor = 5, kFullRestFactor = 100;
 // A pack is named when its upload begins, by its writer's clock.
-constexpr uint64_t kLateMs = 15'000;
+constexpr uint64_t kLateMs = 60'000;
 // A flush and a key are small.
 constexpr uint64_t kNoteBytesMax = 4096;
 
@@ -119,19 +119,28 @@ void Scanner::open(const std::string& name, Catalog::File& file, const Key& key)
   file.state = Catalog::File::State::kOpening;
   const uint64_t size = file.name.kind == Kind::kPack ? index_bytes(file.name.objects)
                                                       : std::clamp<uint64_t>(file.name.bytes, 1, kNoteBytesMax);
-  const auto text = std::make_shared<std::string>();
-  const auto work = [name, size, key, text](Bucket& bucket, Tether& tether) {
+  const auto text = std::make_shared<std::string>(), denial = std::make_shared<std::string>();
+  const auto work = [name, size, key, text, denial](Bucket& bucket, Tether& tether) {
     std::string sealed;
-    bucket.get(
-        name, 0, size, [&](std::string_view bytes) { sealed += bytes; }, tether);
+    try {
+      bucket.get(
+          name, 0, size, [&](std::string_view bytes) { sealed += bytes; }, tether);
+    } catch (const Error& error) {
+      if (error.status() != KVS_DENIED) throw;
+      *denial = error.what();
+      return;
+    }
     std::optional<std::string> opened = key.open(sealed, name);
     if (!opened) throw Error(KVS_CORRUPT, "the seal does not hold");
     *text = std::move(*opened);
   };
-  channel_.post(work, [this, name, text](kvs_status status) {
+  channel_.post(work, [this, name, text, denial](kvs_status status) {
     Catalog::File* const opened = catalog_.file(name);
     if (opened == nullptr || opened->state != Catalog::File::State::kOpening) return;
     opened->state = Catalog::File::State::kListed;
+    // That must not keep the other files closed.
+    if (status == KVS_OK && !denial->empty())
+      return denials_.note(fmt::format("skipping {} of the object store: {}", name, *denial));
     if (status == KVS_NOT_FOUND) return catalog_.erase(name);
     if (status == KVS_CORRUPT || (status == KVS_OK && !take_text(*opened, *text))) return on_damaged(*opened);
     // Only a full listing is sure to bring the file up again.

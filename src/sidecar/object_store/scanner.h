@@ -29,6 +29,7 @@ class Scanner {
   [[nodiscard]] bool is_busy() const;
   // The number of the last full listing that the catalog has taken in.
   [[nodiscard]] uint64_t last_full() const { return last_full_; }
+  [[nodiscard]] uint64_t denials() const { return denials_.count(); }
   [[nodiscard]] const Channel& channel() const { return channel_; }
 
   std::function<void()> on_listed;
@@ -58,6 +59,7 @@ class Scanner {
   std::set<std::string> unopened_;
   bool has_demand_ = false, is_hurried_ = true, is_loaded_ = false;
   uint64_t last_full_ = 0, listed_unix_ms_ = 0;
+  Tally denials_;
   Time earliest_, idle_until_, next_full_;
   Channel channel_;
 };

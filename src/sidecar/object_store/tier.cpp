@@ -45,6 +45,7 @@ Counters Tier::counters() const {
     counters.errors += channel->errors();
     if (!channel->trouble().empty()) counters.trouble = channel->trouble();
   }
+  counters.errors += scanner_.denials();
   counters.state = !scanner_.channel().trouble().empty() ? "away" : scanner_.is_loaded() ? "up" : "loading";
   counters.objects = context_.catalog.entries();
   counters.bytes_capacity = context_.catalog.capacity();
@@ -61,6 +62,13 @@ const Catalog::Entry* Tier::find(NamespaceId space, std::string_view key) const 
   const Namespaces& namespaces = context_.store.namespaces;
   const bool has_ttl = namespaces.tenants[namespaces.usage(namespace_slot(space)).tenant].ttl_seconds() != 0;
   return has_ttl || !namespaces.is_live(space) ? nullptr : context_.catalog.find(namespaces[space], key);
+}
+
+void Tier::forget(NamespaceId space, Keys keys) {
+  for (const kvs_bytes key : keys) {
+    while (const Catalog::Entry* entry = find(space, as_view(key)))
+      context_.catalog.forget(entry->pack->entries[entry - entry->pack->entries.data()]);
+  }
 }
 
 kvs_status Tier::note_miss() {
@@ -100,9 +108,13 @@ void Tier::stored(Slot slot, const Arrival& arrival) {
   }
 }
 
-// That comes to an end only if all of the arena fits the store with room to spare.
+// An arena that does not fit the store with room to spare would push out what other nodes have written, without end.
+bool Tier::may_keep_arena() const {
+  return 2 * context_.store.objects.totals().bytes_used <= context_.catalog.capacity();
+}
+
 void Tier::used(std::span<const Slot> slots) {
-  if (!is_taking() || 2 * context_.store.objects.totals().bytes_used > context_.catalog.capacity()) return;
+  if (!is_taking() || !may_keep_arena()) return;
   for (const Slot slot : slots) {
     if (slot != kNoSlot) offer_unless_stored(slot);
   }
@@ -118,7 +130,7 @@ void Tier::offer_unless_stored(Slot slot) {
 Time Tier::tick(Time now) {
   Time next = scanner_.tick(now);
   if (scanner_.is_loaded() && !has_met_all()) {
-    const Slot end = context_.store.objects.slot_count();
+    const Slot end = may_keep_arena() ? context_.store.objects.slot_count() : 0;
     for (size_t met = 0; met < kChangesPerSlice && next_to_meet_ < end; ++met) offer_unless_stored(next_to_meet_++);
     if (next_to_meet_ >= end) next_to_meet_ = kNoSlot;
     next = now;
@@ -135,6 +147,8 @@ void Tier::await_catalog() {
 
 bool Tier::finish(const std::function<bool()>& is_interrupted) {
   is_finishing_ = true;
+  await_catalog();
+  if (!scanner_.is_loaded()) return true;
   const uint64_t errors = write_errors();
   const auto is_failing = [&] {
     const Time now = Clock::now();

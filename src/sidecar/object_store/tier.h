@@ -21,10 +21,12 @@ class Tier final : Observer {
 
   // Null for a miss. The entry holds until the next turn.
   [[nodiscard]] const Catalog::Entry* find(NamespaceId space, std::string_view key) const;
+  // This node ceases to read the copies that the store has now, so the next put replaces them.
+  void forget(NamespaceId space, Keys keys);
   // A lock has missed. Returns why the store may not give what it has, or KVS_OK.
   kvs_status note_miss();
-  // Locks skip a store that has failed to answer, for a while.
-  [[nodiscard]] bool can_read(Time now) const { return reader_.channel().is_open(now); }
+  // Locks skip a store that has failed to answer, for a while, and one that is far behind.
+  [[nodiscard]] bool can_read(Time now) const { return reader_.has_room() && reader_.channel().is_open(now); }
   // For a lookup that has missed on this node: whether a lock would get the object from here. It may set `shortfall`.
   bool offers(NamespaceId space, std::string_view key, Time now, kvs_status& shortfall);
   // Fills reserved objects. The job that has the id `transfer` hears of them.
@@ -49,6 +51,7 @@ class Tier final : Observer {
   void flushed(const NamespaceRecord& space) override { writer_.give_up(space.id); }
 
   [[nodiscard]] const Catalog::Entry* copy_of(Slot slot) const;
+  [[nodiscard]] bool may_keep_arena() const;
   void offer_unless_stored(Slot slot);
   [[nodiscard]] bool is_taking() const { return scanner_.is_loaded() && !is_finishing_; }
   [[nodiscard]] bool has_met_all() const { return next_to_meet_ == kNoSlot; }

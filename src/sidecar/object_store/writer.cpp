@@ -85,6 +85,7 @@ void Writer::give_up(NamespaceId flushed) {
 // A node that has not obeyed a flush which the store knows of may hold what was flushed.
 bool Writer::is_wanted(Slot slot) const {
   if (objects_[slot].state != State::kLive || !backlog_.is_wanted(slot)) return false;
+  if (objects_[slot].key().ends_with(KVS_PRIVATE_KEY_ENDING)) return false;
   if (context_.catalog.flushes.empty()) return true;
   const std::string_view space = context_.store.namespaces.at(objects_[slot].space)->name();
   return context_.orders.issued_ms(space) >= context_.catalog.flushed_ms(tag_of(space));

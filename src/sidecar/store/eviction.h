@@ -121,6 +121,8 @@ class Eviction {
     if (!is_in_front(slot) && nodes_[slot].children == 0) condemn(slot);
   }
   [[nodiscard]] bool is_condemned(Slot slot) const { return nodes_[slot].place == Place::kCondemned; }
+  // Its turn has come, and only a pin has kept it.
+  [[nodiscard]] bool is_set_aside(Slot slot) const { return nodes_[slot].place == Place::kAside; }
   [[nodiscard]] bool is_spare(Slot slot) const { return nodes_[slot].place == Place::kSpares; }
   // Undoes condemn() for those that are still condemned. The last of them is then the first to go.
   void pardon(std::span<const Slot> slots);

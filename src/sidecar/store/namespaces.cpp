@@ -81,7 +81,8 @@ NamespaceId Namespaces::to_evict() {
   uint64_t oldest = UINT64_MAX;
   for (uint32_t number = 1; number < table_.count(); ++number) {
     const Usage& usage = usage_[number];
-    const bool is_kept = usage.tenant != kNoTenant || usage.bytes_pinned != 0 || usage.records != usage.objects;
+    const bool is_kept =
+        usage.tenant != kNoTenant || usage.bytes_pinned + usage.bytes_retained != 0 || usage.records != usage.objects;
     // Where all the others are kept, the newest must not take turns at being flushed.
     const bool is_recent = usage.last_opened != 0 && usage.last_opened + kRecordsKeptFree > opens_;
     if (usage.last_opened >= oldest || is_kept || is_recent || table_[number].state != State::kLive) continue;

@@ -21,7 +21,7 @@ class Namespaces {
   struct Usage {
     uint64_t records = 0, bytes_taken = 0;  // In any state.
     uint64_t objects = 0;                   // Live.
-    uint64_t bytes = 0, bytes_pinned = 0;
+    uint64_t bytes = 0, bytes_pinned = 0, bytes_retained = 0;
     NamespaceId first_rank = kNoNamespace;  // Of the last request that named it among several.
     TenantId tenant = kNoTenant;
     uint8_t drives = 0;        // Those of the disk tier that have some of its objects.
@@ -42,7 +42,7 @@ class Namespaces {
   void retire(NamespaceId id);
 
   // Near the limit, the namespace that should make way for new ones: the one that has been idle for longest.
-  // kNoNamespace if none need go, or each has terms, a pin or a writer.
+  // kNoNamespace if none need go, or each has terms, a pin, a retention or a writer.
   NamespaceId to_evict();
 
   [[nodiscard]] bool is_live(NamespaceId id) const;

@@ -143,7 +143,9 @@ void Objects::count_kept(Slot slot, int64_t change) {
 void Objects::set_retained(Slot slot, bool is_retained) {
   if (is_retained_[slot] == is_retained) return;
   is_retained_[slot] = is_retained;
-  totals_.bytes_retained += (is_retained ? 1 : -1) * extent_bytes(table_[slot].size);
+  const uint64_t bytes = (is_retained ? 1 : -1) * extent_bytes(table_[slot].size);
+  totals_.bytes_retained += bytes;
+  namespaces_.usage(table_[slot].space).bytes_retained += bytes;
   is_retained ? pin(slot) : unpin(slot);
 }
 

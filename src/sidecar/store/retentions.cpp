@@ -53,9 +53,11 @@ void Retentions::retain(NamespaceId id, std::string_view name, Keys keys, Time u
 bool Retentions::pin(Space& space, Entry& entry, Slot slot) {
   Objects& objects = store_.objects;
   const uint64_t bytes = extent_bytes(objects[slot].size), capacity = objects.capacity();
-  const uint64_t quota = store_.namespaces.tenants[store_.namespaces.usage(objects[slot].space).tenant].quota_bytes();
+  const Namespaces::Usage& usage = store_.namespaces.usage(objects[slot].space);
+  const uint64_t quota = store_.namespaces.tenants[usage.tenant].quota_bytes();
   const uint64_t own_bytes = std::min(capacity / kRetainedShareOfSpace, quota != 0 ? quota / 2 : UINT64_MAX);
-  if (space.bytes + bytes > own_bytes || space.objects >= __uint128_t{objects.max_records()} * own_bytes / capacity ||
+  if (usage.bytes_retained + bytes > own_bytes ||
+      space.objects >= __uint128_t{objects.max_records()} * own_bytes / capacity ||
       objects.bytes_kept() + bytes > capacity / kRetainedShareOfNode ||
       objects_ + objects.totals().pinned >= objects.max_records() / kRetainedShareOfNode) {
     ++refusals_;
@@ -68,14 +70,8 @@ bool Retentions::pin(Space& space, Entry& entry, Slot slot) {
 
 void Retentions::count_pin(Space& space, Slot slot, int64_t change) {
   store_.objects.set_retained(slot, change > 0);
-  space.bytes += change * extent_bytes(store_.objects[slot].size);
   space.objects += change;
   objects_ += change;
-}
-
-uint64_t Retentions::bytes_in(NamespaceId space) const {
-  const auto found = spaces_.find(space);
-  return found != spaces_.end() ? found->second.bytes : 0;
 }
 
 // ---- Following the store ----
@@ -107,16 +103,18 @@ void Retentions::flushed(const NamespaceRecord& space) {
 
 // ---- Ending ----
 
-std::shared_ptr<const Retentions::Retention> Retentions::end(NamespaceId id, std::string_view name, bool goes_first) {
+std::shared_ptr<const Retentions::Retention> Retentions::find(NamespaceId id, std::string_view name) const {
   const auto space = spaces_.find(id);
   if (space == spaces_.end()) return nullptr;
   const auto found = space->second.by_name.find(name);
-  if (found == space->second.by_name.end()) return nullptr;
-  const auto& retention = ending_.emplace_back(std::move(found->second));
-  retention->goes_first = goes_first;
-  expiries_.erase({retention->until, id, found->first});
-  space->second.by_name.erase(found);
-  return retention;
+  return found != space->second.by_name.end() ? found->second : nullptr;
+}
+
+void Retentions::end(NamespaceId id, std::string_view name, bool goes_first) {
+  if (!find(id, name)) return;
+  const auto ended = spaces_.at(id).by_name.extract(std::string(name));
+  ending_.emplace_back(ended.mapped())->goes_first = goes_first;
+  expiries_.erase({ended.mapped()->until, id, ended.key()});
 }
 
 // Children first, since each can go only once its children have.
@@ -132,13 +130,18 @@ void Retentions::drop_last_key(Retention& retention) {
   const auto place = spaces_.find(retention.space);
   Space& space = place->second;
   const std::string& key = retention.keys.back();
+  bool goes_first = retention.goes_first;
   if (const auto entry = space.entries.find(key); --entry->second.retentions == 0) {
-    if (const Slot slot = entry->second.pinned) count_pin(space, slot, -1);
+    if (const Slot slot = entry->second.pinned) {
+      // When the time is up, an object goes only if it would have gone without the retention.
+      goes_first = goes_first || store_.objects.eviction().is_set_aside(slot);
+      count_pin(space, slot, -1);
+    }
     space.entries.erase(entry);
   }
   --keys_;
   if (--space.keys == 0) spaces_.erase(place);
-  if (retention.goes_first) dismiss(retention.space, std::array{as_bytes(key)});
+  if (goes_first) dismiss(retention.space, std::array{as_bytes(key)});
   retention.members.erase(key);
   retention.keys.pop_back();
 }

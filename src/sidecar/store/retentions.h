@@ -28,8 +28,10 @@ class Retentions final : Observer {
 
   // Adds the keys, and never shortens the time.
   void retain(NamespaceId space, std::string_view name, Keys keys, Time until, Outcome& outcome);
-  // Null if there is no such retention. Its keys are let go by tick(), once the caller has dropped the result.
-  std::shared_ptr<const Retention> end(NamespaceId space, std::string_view name, bool goes_first);
+  // Null if there is no such retention. It keeps its keys for as long as the caller has it.
+  [[nodiscard]] std::shared_ptr<const Retention> find(NamespaceId space, std::string_view name) const;
+  // tick() then lets its keys go.
+  void end(NamespaceId space, std::string_view name, bool goes_first);
   // Has the objects evicted before all others, unless another object builds on them or they are still kept.
   void dismiss(NamespaceId space, Keys keys);
   // Does a bounded amount of work, and returns when more is due.
@@ -37,7 +39,6 @@ class Retentions final : Observer {
 
   [[nodiscard]] size_t count() const { return expiries_.size(); }
   [[nodiscard]] uint64_t refusals() const { return refusals_; }
-  [[nodiscard]] uint64_t bytes_in(NamespaceId space) const;
 
  private:
   struct Entry {
@@ -47,7 +48,7 @@ class Retentions final : Observer {
   struct Space {
     std::map<std::string, std::shared_ptr<Retention>, std::less<>> by_name;
     std::map<std::string, Entry, std::less<>> entries;
-    uint64_t keys = 0, objects = 0, bytes = 0;
+    uint64_t keys = 0, objects = 0;
   };
 
   void stored(Slot slot, const Arrival& arrival) override;

@@ -1,10 +1,10 @@
-// The verbs that remove objects. Each answers once the objects are gone from every tier.
+// The verbs that remove objects. Each answers once the objects are gone from this node's arena and disk.
 #include "sidecar/verbs/verbs.h"
 
 namespace kvside {
 namespace {
 
-// Removes the keys of the request, and those of a retention that has ended.
+// Removes the keys of the request, and those of a retention. That ends last, so a refused request can be sent again.
 Sliced remove_keys(const NodeParts& node, std::shared_ptr<const Retentions::Retention> retention, Caller caller) {
   const Request& request = caller.request();
   std::vector<kvs_bytes> all = request.keys;
@@ -32,7 +32,10 @@ Sliced remove_keys(const NodeParts& node, std::shared_ptr<const Retentions::Rete
     if (slice != 0) co_await kNextSlice;
     const Keys keys = Query{.keys = all}.part(slice * kChangesPerSlice, kChangesPerSlice).keys;
     node.removals.await(node.removals.remove(as_view(request.namespaces.front()), keys), Time::max(), add);
+    if (request.verb == "invalidate" && node.fetches.object_store != nullptr)
+      node.fetches.object_store->forget(node.store.namespaces.find(as_view(request.namespaces.front()), ""), keys);
   }
+  if (retention) node.retentions.end(retention->space, request.name, false);
 }
 
 void on_remove(const NodeParts& node, const Request& request, const Caller& caller) {
@@ -40,7 +43,7 @@ void on_remove(const NodeParts& node, const Request& request, const Caller& call
   const bool is_by_name = request.verb == "invalidate";
   if (is_by_name) check_retention_name(request.name);
   node.removals.check_room();
-  caller.finish(remove_keys(node, is_by_name ? node.retentions.end(space, request.name, false) : nullptr, caller));
+  caller.finish(remove_keys(node, is_by_name ? node.retentions.find(space, request.name) : nullptr, caller));
 }
 
 void on_flush(const NodeParts& node, const Request& request, const Caller& caller) {

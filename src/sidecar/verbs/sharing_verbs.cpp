@@ -99,7 +99,8 @@ Sliced on_retain(const NodeParts& node, const Request& request, Caller caller) {
 Sliced on_release(const NodeParts& node, const Request& request, Caller caller) {
   const NamespaceId space = node.store.find_space(request);
   check_retention_name(request.name);
-  const std::weak_ptr ending = node.retentions.end(space, request.name, true);
+  const std::weak_ptr ending = node.retentions.find(space, request.name);
+  node.retentions.end(space, request.name, true);
   const uint64_t keys = ending.expired() ? 0 : ending.lock()->keys.size();
   for (node.retentions.tick(Clock::now()); !ending.expired();) co_await kNextSlice;
   for (Keys rest = request.keys; !rest.empty();) {
