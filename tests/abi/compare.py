@@ -17,7 +17,7 @@ LIBRARIES = "src/libkvside.so.0", "src/device/libkvside-device.so.0"
 FORMATS = {
     "src/shm/format.h": r"",
     "src/shm/index.h": r"^(?!.*::kGroup$)",
-    "src/sidecar/*/format.h": r"^(?!.*::Entries\b)",
+    "src/sidecar/*/format.h": r"^(?!.*::(Entries|FileName|PackIndex|Kind)\b)",
     "src/sidecar/store/tenants.h": r"::(Priority|Term)\b",
 }
 NOTES = "src/sidecar/handoff/notes.cpp"

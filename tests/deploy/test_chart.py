@@ -41,6 +41,12 @@ def test_the_chart_has_the_projects_version():
     assert (chart["version"], chart["appVersion"]) == (version, version)
 
 
+@pytest.mark.parametrize("layout", [{}, IN_POD])
+def test_the_sidecars_pod_takes_a_service_account(layout):
+    assert "serviceAccountName" not in pod_of(layout)
+    assert pod_of(layout | {"serviceAccountName": "s3"})["serviceAccountName"] == "s3"
+
+
 @pytest.mark.parametrize("version", ["1.29", "1.37"])
 def test_all_fits_the_strict_schemas(version, tmp_path):
     more = {

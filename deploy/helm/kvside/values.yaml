@@ -24,6 +24,8 @@ devices: {}
 env: []
 volumes: []
 volumeMounts: []
+# An account of yours for the sidecars' pods, which gives them an identity for an object store.
+serviceAccountName: ""
 
 key:
   # A Secret that has the entry cluster.key. With none named, the chart makes a key, and keeps it through upgrades.

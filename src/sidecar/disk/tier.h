@@ -1,4 +1,4 @@
-// The disk tier: it writes behind whatever the store gets, and brings back what a lock misses. docs/disk.md describes
+// The disk tier: it writes behind whatever the store gets, and brings back what a lock misses. docs/storage.md describes
 // it.
 //
 // Invariant: at most one drive has an entry for a key.

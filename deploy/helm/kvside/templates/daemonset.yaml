@@ -23,6 +23,9 @@ spec:
       dnsPolicy: ClusterFirstWithHostNet
       {{- end }}
       automountServiceAccountToken: false
+      {{- with $.Values.serviceAccountName }}
+      serviceAccountName: {{ toJson . }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ int .Values.stopSeconds }}
       securityContext:
         fsGroup: 7070

@@ -22,6 +22,9 @@ spec:
       nodeSelector: {{ include "kvside.textMap" . }}
       {{- end }}
       automountServiceAccountToken: false
+      {{- with $.Values.serviceAccountName }}
+      serviceAccountName: {{ toJson . }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ int .Values.stopSeconds }}
       securityContext:
         # Every container joins this group, which may use the cache.
