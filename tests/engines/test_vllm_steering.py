@@ -3,7 +3,10 @@
 import signal
 
 import pytest
+import zmq
 from conftest import stat, wait_until
+from msgspec import msgpack
+from vllm.distributed.kv_events import BlockStored, KVEventBatch
 from vllm_engine import Router, empty_arena, hints, namespaces, objects
 from vllm_fixtures import PROMPT, WHOLE, assert_nothing_is_held, prompt
 from vllm_oracle import BLOCK
@@ -90,6 +93,22 @@ def test_events_cover_other_engines_and_earlier_ones_and_follow_the_tiers(with_d
     assert [each.block_hashes for each in third.blocks("STORAGE")] == [each.block_hashes for each in blocks]
     engine.ask(PROMPT[: 2 * BLOCK + 1], 1)
     reports(first, 2, 4), reports(third, 2, 4), reports(apart, 0)
+
+
+def test_each_router_that_connects_late_learns_every_block_with_no_replay(start, tmp_path):
+    router = Router(tmp_path)
+    start(kv_events_config=router.config).ask(PROMPT, 1)
+    reports(router, 6)
+    for _ in range(2):
+        with zmq.Context.instance().socket(zmq.SUB) as late:
+            late.subscribe(b"")
+            late.connect(router.config.endpoint)
+            heard = []
+            while len(heard) < 6:
+                assert late.poll(60_000)
+                events = msgpack.decode(late.recv_multipart()[-1], type=KVEventBatch).events
+                heard += [each for each in events if isinstance(each, BlockStored)]
+        assert heard == router.blocks()
 
 
 def test_a_note_that_is_lost_before_its_object_is_stored_again(start, sidecar, tmp_path):

@@ -47,7 +47,7 @@ class Hinter:
     def look(self, pages: list[str], extra: Any) -> None:
         """Call before a lookup of these pages."""
         details = extra and extra.extra_info or {}
-        if pages and "kv_hints" in details and (known := self._requests.get(details.get("request_id"))):
+        if pages and "kv_hints" in details and (known := self._requests.get(details.get("request_id", ""))):
             hints, begun = known
             wait([begun], self._options.peer_timeout)
             ends = {name: time.monotonic() + seconds for name, seconds in hints.retains.items()}

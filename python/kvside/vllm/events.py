@@ -27,6 +27,7 @@ from .notes import Notes
 from .session import PROBE_SECONDS, Session, log
 from .settings import Settings
 from .shards import Spaces
+from .subscribers import Subscribers
 
 LOOK_SECONDS = 0.05  # The most that a look waits for events, and the most that it spends on reading them.
 # The sidecar evicts a note at about the time of its object. One whose object is still there by now is stored again.
@@ -43,7 +44,7 @@ Offers = dict[bytes, tuple[Request, Piece]]  # What the sidecar may hold, by key
 class Reporter:
     def __init__(self, config: VllmConfig, geometry: Geometry, manager: KVCacheManager, publisher: Any) -> None:
         self._notes, self._manager, self._publisher = Notes(config, geometry, manager), manager, publisher
-        self._announced = Announced()
+        self._announced, self._subscribers = Announced(), Subscribers(publisher)
         self._wanted: list[Spaces] = []  # The namespaces to follow. A new list starts again.
         self._closing = threading.Event()
         self._session = Session(Settings.of(config), "vllm events", self._attach)
@@ -53,6 +54,7 @@ class Reporter:
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
+        self._subscribers.close()
         self._session.close()
 
     def offer(self, offers: Offers) -> None:
@@ -89,12 +91,21 @@ class Reporter:
             self._publish(events)
             time.sleep(0)  # A hook would else wait 5 ms for the interpreter.
 
+    def _withdraw(self) -> None:
+        self._move({key: (None, note) for key, (_, note) in self._announced.objects.items()})
+
+    def _announce_again(self) -> None:
+        """A router that counts a block's announcements would keep the block for ever after a second one."""
+        objects: dict[bytes, tuple[str | None, bytes]] = dict(self._announced.objects)
+        self._withdraw()
+        self._move(objects)
+
     def _run(self) -> None:
         followed = self._wanted
         while not self._closing.is_set():
             if self._wanted is not followed:
                 followed = self._wanted
-                self._move({key: (None, note) for key, (_, note) in self._announced.objects.items()})
+                self._withdraw()
             with suppress(Error):
                 if followed and self._session.up:
                     spaces = followed[0].open(self._client, OWN)
@@ -105,6 +116,7 @@ class Reporter:
                             while (left := deadline - time.monotonic()) > 0:
                                 follower.take(subscription.read(left))
                             self._move(follower.look())
+                            self._subscribers.greet(self._announce_again)
                     continue
             self._closing.wait(PROBE_SECONDS)
 

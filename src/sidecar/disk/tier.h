@@ -1,5 +1,5 @@
-// The disk tier: it writes behind whatever the store gets, and brings back what a lock misses. docs/storage.md describes
-// it.
+// The disk tier: it writes behind whatever the store gets, and brings back what a lock misses. docs/storage.md
+// describes it.
 //
 // Invariant: at most one drive has an entry for a key.
 #pragma once

@@ -72,8 +72,7 @@ Aws::Aws() {
     throw Error(KVS_INVALID, "{:?} is no region, such as us-east-1", region_);
 
   if (!variable("AWS_ACCESS_KEY_ID").empty()) {
-    const Credentials given{variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"),
-                            variable("AWS_SESSION_TOKEN")};
+    Credentials given{variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"), variable("AWS_SESSION_TOKEN")};
     if (given.secret.empty()) throw Error(KVS_INVALID, "AWS_ACCESS_KEY_ID needs AWS_SECRET_ACCESS_KEY");
     source_ = [given](HttpClient& /*http*/, Tether& /*tether*/) { return given; };
   } else if (!setting({"AWS_WEB_IDENTITY_TOKEN_FILE"}, "web_identity_token_file").empty()) {

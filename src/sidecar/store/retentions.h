@@ -27,11 +27,11 @@ class Retentions final : Observer {
   explicit Retentions(Store& store) : store_(store) { store.objects.observers.push_back(*this); }
 
   // Adds the keys, and never shortens the time.
-  void retain(NamespaceId space, std::string_view name, Keys keys, Time until, Outcome& outcome);
+  void retain(NamespaceId id, std::string_view name, Keys keys, Time until, Outcome& outcome);
   // Null if there is no such retention. It keeps its keys for as long as the caller has it.
-  [[nodiscard]] std::shared_ptr<const Retention> find(NamespaceId space, std::string_view name) const;
+  [[nodiscard]] std::shared_ptr<const Retention> find(NamespaceId id, std::string_view name) const;
   // tick() then lets its keys go.
-  void end(NamespaceId space, std::string_view name, bool goes_first);
+  void end(NamespaceId id, std::string_view name, bool goes_first);
   // Has the objects evicted before all others, unless another object builds on them or they are still kept.
   void dismiss(NamespaceId space, Keys keys);
   // Does a bounded amount of work, and returns when more is due.
