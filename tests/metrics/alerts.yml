@@ -34,6 +34,10 @@ tests:
       - {series: 'kvside_disk_errors_total{job="j", instance="well"}', values: 0x30}
       - {series: 'kvside_disk_damaged_total{job="j", instance="ill"}', values: 0x30}
       - {series: 'kvside_disk_damaged_total{job="j", instance="well"}', values: 0 1x29}
+      - {series: 'kvside_object_store_errors_total{job="j", instance="ill"}', values: 0+1x30}
+      - {series: 'kvside_object_store_errors_total{job="j", instance="well"}', values: 0x27 1x2}
+      - {series: 'kvside_object_store_damaged_total{job="j", instance="ill"}', values: 0x30}
+      - {series: 'kvside_object_store_damaged_total{job="j", instance="well"}', values: 0x30}
       - {series: 'kvside_queue_oldest_seconds{job="j", instance="ill", queue="q"}', values: 0+60x30}
       - {series: 'kvside_queue_oldest_seconds{job="j", instance="well", queue="q"}', values: 2x30}
       - {series: 'kvside_queue_outcomes_total{job="j", instance="ill", queue="q", outcome="expired"}', values: 0+1x30}
@@ -57,6 +61,7 @@ tests:
           - {labels: '{alertname="KvsideCorruptPulls", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideCorruptObjects", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideDiskFails", instance="ill"}', value: 1}
+          - {labels: '{alertname="KvsideObjectStoreFails", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideQueueStalled", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideTicketsLost", instance="ill"}', value: 1}
           - {labels: '{alertname="KvsideDirectoryAway", instance="ill"}', value: 1}

@@ -2,6 +2,7 @@
 
 import os
 import random
+import subprocess
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from s3_mock import PAGE, Mock
 
 import kvside
 from kvside import Source, Status
+from kvside.programs import program
 
 KEYS = [f"key{number}" for number in range(24)]
 VALUES = [random.Random(key).randbytes(50_000) for key in KEYS]
@@ -118,6 +120,18 @@ def test_a_full_store_is_still_read_and_gets_the_backlog_later(mock, keys):
         wait_until(lambda: node.stat("bytes_written") == 300_000)
 
 
+def test_a_stop_sits_out_one_failure_but_no_second(mock, keys):
+    faults = iter([(403, "AccessDenied")])
+    mock.fault = lambda kind: next(faults, None) if kind == "PUT" else None
+    fill()
+    with Node() as node:
+        assert node.read().hits == len(KEYS)
+        mock.fault = lambda kind: (403, "AccessDenied") if kind == "PUT" else None
+        node.client.put(node.space, ["new"], [b"value"])
+        node.stop()
+        assert "the object store lacks 1 objects" in node.log
+
+
 def test_files_that_others_have_deleted_are_misses(mock, keys):
     fill()
     with Node() as node:
@@ -137,6 +151,8 @@ def test_a_bucket_that_is_missing_is_named(mock, keys):
     mock.fault = lambda _: (404, "NoSuchBucket")
     with Node("away") as node:
         assert "NoSuchBucket" in node.stat("trouble") and node.read().shortfall == Status.TIMEOUT
+        doctor = subprocess.run([program("kvctl"), "--dir", node.dir, "doctor"], capture_output=True, text=True)
+        assert doctor.returncode == 1 and "NoSuchBucket" in doctor.stdout
 
 
 @pytest.mark.parametrize("start", ["", "\ufeff"], ids=["plain", "marked"])

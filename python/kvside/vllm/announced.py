@@ -1,13 +1,13 @@
 """What a router has been told, and the events that bring it up to date."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, KVCacheEvent
 
 from .notes import END, Notes
 
-EVENTS_AT_ONCE = 2048
+EVENTS_AT_ONCE = 256  # vLLM keeps its last 10,000 batches for replays.
 Block = tuple[int, bytes | int]  # A group, and vLLM's hash.
 
 
@@ -20,13 +20,13 @@ class Announced:
         self._copies = {MEDIUM_CPU: Counter[Block](), MEDIUM_STORAGE: Counter[Block]()}
 
     def move(self, changes: dict[bytes, tuple[str | None, bytes]]) -> Iterator[list[KVCacheEvent]]:
-        """Takes each object's medium, or None if it has gone, with its note. Gives the events in batches.
+        """Takes each object's medium, or None if it has gone, with its note. Gives batches of events, some empty.
 
         A router drops a block whose parent it does not know. So parents come first and go last, and a block comes to
         its new medium before it leaves its old one.
         """
-        stored, removed = list[KVCacheEvent](), list[tuple[str, Block]]()
-        for key in sorted(changes, key=lambda key: (changes[key][0] is None, changes[key][1][: END.size])):
+        stored, removed = list[KVCacheEvent](), dict[tuple[str, Block], None]()
+        for done, key in enumerate(_in_order(changes), 1):
             (medium, note), (old, _) = changes[key], self.objects.pop(key, (None, b""))
             self.note_bytes += len(note) * (bool(medium) - bool(old))
             if medium:
@@ -39,12 +39,12 @@ class Announced:
                 if event.medium and event.medium != before:
                     stored.append(event)
                 if before and event.medium != before:
-                    removed.append((before, block))
-            if len(stored) >= EVENTS_AT_ONCE:
+                    removed[before, block] = None
+            if len(stored) >= EVENTS_AT_ONCE or done % EVENTS_AT_ONCE == 0:
                 yield stored
                 stored = []
         # A block may have come back to a medium through another of its objects.
-        gone = [each for each in dict.fromkeys(reversed(removed)) if self._medium_of(each[1]) != each[0]]
+        gone = [each for each in reversed(removed) if self._medium_of(each[1]) != each[0]]
         for first in range(0, len(gone), EVENTS_AT_ONCE):
             hashes = dict[tuple[str, int], list[bytes | int]]()
             for medium, (group, digest) in gone[first : first + EVENTS_AT_ONCE]:
@@ -62,3 +62,12 @@ class Announced:
             self._copies[medium][block] += change
             if not self._copies[medium][block]:
                 del self._copies[medium][block]
+
+
+def _in_order(changes: dict[bytes, tuple[str | None, bytes]]) -> Iterator[bytes]:
+    """Arrivals first, and parents first. To sort a million keys would hold the interpreter for a second."""
+    places = defaultdict[tuple[bool, bytes], list[bytes]](list)
+    for key, (medium, note) in changes.items():
+        places[medium is None, note[: END.size]].append(key)
+    for place in sorted(places):
+        yield from places[place]

@@ -44,10 +44,11 @@ Offers = dict[bytes, tuple[Request, Piece]]  # What the sidecar may hold, by key
 class Reporter:
     def __init__(self, config: VllmConfig, geometry: Geometry, manager: KVCacheManager, publisher: Any) -> None:
         self._notes, self._manager, self._publisher = Notes(config, geometry, manager), manager, publisher
-        self._announced, self._subscribers = Announced(), Subscribers(publisher)
+        self._announced = Announced()
         self._wanted: list[Spaces] = []  # The namespaces to follow. A new list starts again.
         self._closing = threading.Event()
         self._session = Session(Settings.of(config), "vllm events", self._attach)
+        self._subscribers = Subscribers(publisher)
         self._thread = threading.Thread(target=self._run, name="kvside-events", daemon=True)
         self._thread.start()
 
@@ -88,6 +89,8 @@ class Reporter:
 
     def _move(self, changes: dict[bytes, tuple[str | None, bytes]]) -> None:
         for events in self._announced.move(changes):
+            if self._closing.is_set():
+                return
             self._publish(events)
             time.sleep(0)  # A hook would else wait 5 ms for the interpreter.
 

@@ -5,7 +5,7 @@
 namespace kvside::object_store {
 namespace {
 
-constexpr Millis kCatalogWait{2000}, kFinishInterval{50};
+constexpr Millis kCatalogWait{2000}, kFinishInterval{50}, kFinishPauseMax{2000};
 
 }  // namespace
 
@@ -149,10 +149,15 @@ bool Tier::finish(const std::function<bool()>& is_interrupted) {
   is_finishing_ = true;
   await_catalog();
   if (!scanner_.is_loaded()) return true;
-  const uint64_t errors = write_errors();
+  // A node that is being removed has no next start, so it sits out a failure if the uploads went on since the last.
+  Time pause_end = Time::min();
+  uint64_t backlog_at_pause = UINT64_MAX;
   const auto is_failing = [&] {
     const Time now = Clock::now();
-    return write_errors() != errors || !scanner_.channel().is_open(now) || !writer_.channel().is_open(now);
+    const Time end =
+        std::max({scanner_.channel().opens_at(), janitor_.channel().opens_at(), writer_.channel().opens_at()});
+    if (end <= now || std::exchange(pause_end, end) > now) return false;
+    return end > now + kFinishPauseMax || std::exchange(backlog_at_pause, writer_.backlog()) <= writer_.backlog();
   };
   // The other nodes may need a data key that only this one has handed on.
   const bool has_keys = context_.keyring.first() != nullptr;

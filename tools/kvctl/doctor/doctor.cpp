@@ -67,6 +67,15 @@ Finding check_draining(const Json& stats) {
   return {Verdict::kWarning, "it has been drained, and refuses new work", "kvctl resume, unless it is about to stop"};
 }
 
+Finding check_object_store(const Json& stats) {
+  // A sidecar of an earlier release reports neither.
+  const std::string state = stats.value("object_store_state", ""), trouble = stats.value("object_store_trouble", "");
+  if (state.empty()) return {Verdict::kSkipped, "it has no --object-store"};
+  if (trouble.empty()) return {Verdict::kOk, "it can read " + count_of(stats.at("object_store_objects"), "object")};
+  return {Verdict::kProblem, kvside::plain(trouble),
+          "check that the store is there and has room, and that the sidecar may list, read, write and delete in it"};
+}
+
 Finding check_directory(const Json& stats) {
   const std::string state = stats.at("directory_state");
   if (state.empty()) return {Verdict::kSkipped, "it has no --directory"};
@@ -154,7 +163,8 @@ void check_sidecar(Endpoint endpoint, Patient& patient, Findings& findings) {
         {"versions", check_version(stats)},
         {"room", check_room(stats)},
         {"drain", check_draining(stats)},
-        {"directory", check_directory(stats)}};
+        {"directory", check_directory(stats)},
+        {"object store", check_object_store(stats)}};
     check_peers(connection, stats, findings);
   } catch (const kvside::Error& error) {
     if (error.status() == KVS_INVALID) throw;

@@ -98,6 +98,14 @@ groups:
           summary: The disk tier of {{ $labels.instance }} is full or damaged, or has lost a drive, which costs hits.
           description: Its log names the error.
 
+      - alert: KvsideObjectStoreFails
+        expr: increase(kvside_object_store_errors_total[5m]) + increase(kvside_object_store_damaged_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The object store of {{ $labels.instance }} is away, full or damaged, which costs hits.
+          description: kvctl doctor says why.
+
       - alert: KvsideQueueStalled
         expr: kvside_queue_oldest_seconds > 60
         for: 5m
