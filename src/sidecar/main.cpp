@@ -1,5 +1,6 @@
 // kvsided: starts the parts in order, and turns the loop until it is told to stop.
 #include <malloc.h>
+#include <openssl/crypto.h>
 #include <sys/signalfd.h>
 
 #include <boost/algorithm/string/replace.hpp>
@@ -249,5 +250,7 @@ int run_as_told(int argc, char** argv) {
 }  // namespace kvside
 
 int main(int argc, char** argv) {
+  // Threads that wait for the object store are abandoned at a stop, and may still use OpenSSL while the process exits.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   return kvside::exit_status_of([&] { return kvside::run_as_told(argc, argv); });
 }

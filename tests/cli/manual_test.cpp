@@ -19,7 +19,7 @@ std::string offered(const std::string& name, const Words& typed) {
 }
 
 TEST(Manual, CompletesCommandsOptionsAndValues) {
-  EXPECT_EQ(offered("kvctl", {"re"}), "resume replay");
+  EXPECT_EQ(offered("kvctl", {"re"}), "retain release resume replay");
   EXPECT_EQ(offered("kvctl", {"-n", "queue", "queue", "gr"}), "grant grants");
   EXPECT_EQ(offered("kvctl", {"--json", "get", "key", "--r"}), "--range");
   EXPECT_EQ(offered("kvctl", {"role", ""}), "prefill decode both");
