@@ -159,12 +159,15 @@ bool Tier::finish(const std::function<bool()>& is_interrupted) {
     if (end <= now || std::exchange(pause_end, end) > now) return false;
     return end > now + kFinishPauseMax || std::exchange(backlog_at_pause, writer_.backlog()) <= writer_.backlog();
   };
-  // The other nodes may need a data key that only this one has handed on.
-  const bool has_keys = context_.keyring.first() != nullptr;
-  if (has_keys) scanner_.hurry();
-  while (!has_met_all() || writer_.backlog() != 0 || (has_keys && (scanner_.is_busy() || janitor_.is_busy()))) {
-    if (is_failing() || is_interrupted()) return writer_.backlog() == 0;
-    context_.reactor.turn(Clock::now() + kFinishInterval);
+  const auto turn_while = [&](const std::function<bool()>& is_busy) {
+    while (is_busy() && !is_failing() && !is_interrupted()) context_.reactor.turn(Clock::now() + kFinishInterval);
+    return !is_busy();
+  };
+  if (!turn_while([&] { return !has_met_all() || writer_.backlog() != 0; })) return writer_.backlog() == 0;
+  // The other nodes may need the data key of the last packs, and the janitor hands a key on after a listing.
+  if (context_.keyring.first() != nullptr) {
+    scanner_.hurry();
+    turn_while([&] { return scanner_.is_busy() || janitor_.is_busy(); });
   }
   return true;
 }
