@@ -168,6 +168,7 @@ def work(stack, nodes, prometheus):
             "memory": counts["local_hit_blocks"] / counts["blocks"],
             "peer": counts["peer_hit_blocks"] / counts["blocks"],
             "disk": counts["disk_hit_blocks"] / counts["blocks"],
+            "object_store": counts["object_store_hit_blocks"] / counts["blocks"],
         },
         "Keys": rates({"asked": counts["blocks"], "stored": counts["stored_blocks"], "evicted": evicted}),
         "Throughput": rates(
@@ -263,6 +264,7 @@ def main():
         nodes = [Node(scratch / name, free_address(), free_address()) for name in ("near", "far")]
         for node, peer in zip(nodes, reversed(nodes), strict=True):
             flags = "--dir", node.dir, "--listen", node.listen, "--http", node.http, "--peer", peer.listen
+            flags += "--spill-rate", "0"  # A replay does not count the tasks of spills.
             flags += ("--disk", scratch / "disk", "--disk-size", DISK) if node is nodes[1] else ()
             start(stack, "kvsided", *flags, "--size", ARENA, "--peer-timeout", 20, "--log-level", "error")
             until("a sidecar", lambda node=node: get(node.http, "/readyz"))
