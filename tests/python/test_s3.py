@@ -3,10 +3,10 @@
 import os
 import random
 import subprocess
-import time
 
 import pytest
 from s3_mock import PAGE, Mock
+from support import wait_until
 
 import kvside
 from kvside import Source, Status
@@ -15,13 +15,6 @@ from kvside.programs import program
 KEYS = [f"key{number}" for number in range(24)]
 VALUES = [random.Random(key).randbytes(50_000) for key in KEYS]
 FLAGS = ["--object-store", "s3://bucket/some/prefix/", "--object-store-size", "64MiB"]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
 
 
 @pytest.fixture
