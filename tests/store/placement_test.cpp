@@ -154,6 +154,36 @@ TEST_P(LongChain, KeepsWhatTheArenaHoldsOfItsStart) {
   }
 }
 
+// Thousands of keys are lost between two batches of one rank, and none of them may hide where that rank was cut.
+TEST(Placement, EightRanksKeepTheStartOfALongPromptThatTheySaveInLargeBatches) {
+  constexpr size_t kRanks = 8, kChunk = 512, kChunksFit = 12, kChunks = 4 * kChunksFit;
+  const Words keys = numbered("block", kChunks * kChunk);
+  const std::vector<kvs_bytes> all = views(keys);
+  std::mt19937_64 random(1);
+  for (size_t round = 0; round < 6; ++round) {
+    BareStore store(kRanks * kChunk * kChunksFit * kBlock + random() % (kRanks * kChunk) * kBlock, 1U << 16U);
+    std::vector<NamespaceId> spaces;
+    for (const std::string& rank : numbered("rank", kRanks)) {
+      spaces.push_back(store->namespaces.open(rank, ""));
+      store->namespaces.usage(namespace_slot(spaces.back())).first_rank = spaces.front();
+    }
+    // The ranks save in any order, and one may be up to `lead` chunks ahead of another.
+    const size_t lead = 1 + round % 3;
+    for (std::array<size_t, kRanks> saved{}; std::ranges::min(saved) < kChunks;) {
+      const size_t rank = random() % kRanks;
+      if (saved[rank] == std::min(kChunks, std::ranges::min(saved) + lead)) continue;
+      const size_t first = saved[rank]++ * kChunk;
+      const std::string parent = first != 0 ? keys[first - 1] : "";
+      store->reserve({1, 1}, {spaces[rank], std::span(all).subspan(first, kChunk), std::vector(kChunk, kBlock), parent},
+                     0);
+      store->commit({1, 1}, std::vector<uint64_t>(kChunk));
+      while (store->holds.unpin_slice()) continue;
+    }
+    EXPECT_GE(count_hits(store->find({.spaces = spaces, .keys = all}), kRanks), (kChunksFit - 1 - lead) * kChunk)
+        << round;
+  }
+}
+
 TEST_P(LongChain, KeepsWhatTheQuotaHoldsOfItsStart) {
   const Sidecar sidecar({"--size", "4MiB"});
   const std::deque<Client> ranks = ranks_on(sidecar, 1);

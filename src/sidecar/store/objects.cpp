@@ -118,7 +118,7 @@ Slot Objects::reserve(NamespaceId space, std::string_view key, uint64_t size, Sl
             .size = size,
             .chain = spared_chain};
   std::ranges::copy(key, object.key_bytes.begin());
-  note_lost(space, key, false);
+  lost_.erase(identity(space, key));
   object.seal = seal_of(object, space);
   fault("reserve.filled");
   publish(object.state, State::kReserved);
@@ -149,7 +149,7 @@ Slot Objects::commit(Slot slot, uint32_t checksum, Slot parent, Arrival arrival)
   eviction_.add(slot, arrival);
   if (is_orphan) {
     eviction_.condemn(slot);
-    lost_[arrival.identity % kLostKeysMax] = arrival.identity;
+    lost_.insert(arrival.identity);
   }
   renew(slot);
   for (Observer& observer : observers) observer.stored(slot, arrival);
@@ -222,7 +222,10 @@ void Objects::unlist(Slot slot, Departure why) {
   if (eviction_.pool_of(slot) != kNoTenant) expiry_list_.erase(slot);
   if (object.use.ttl_seconds() != 0) own_expiries_.erase(slot);
   const uint64_t evicted = why == Departure::kEvicted ? identity(space_of(object), object.key()) : 0;
-  if (evicted != 0 && !eviction_.is_spare(slot)) lost_[evicted % kLostKeysMax] = evicted;
+  if (evicted != 0 && !eviction_.is_spare(slot)) {
+    lost_.insert(evicted);
+    if (!eviction_.is_condemned(slot)) note_cut(space_of(object), object.key());
+  }
   eviction_.remove(slot, evicted);
   if (why == Departure::kEvicted && disk != nullptr && disk->has(space_of(object), object.key()))
     why = Departure::kToDisk;

@@ -14,6 +14,7 @@
 #include "sidecar/store/deadlines.h"
 #include "sidecar/store/eviction.h"
 #include "sidecar/store/expiry_list.h"
+#include "sidecar/store/lost_keys.h"
 #include "sidecar/store/namespaces.h"
 #include "sidecar/store/observer.h"
 
@@ -94,10 +95,10 @@ class Objects {
   // Does a bounded amount of that work, and returns whether more is left.
   bool sweep();
 
-  // These three are in objects_chains.cpp. The first notes that a key has found no room, or has found some.
-  void note_lost(NamespaceId space, std::string_view key, bool is_lost);
+  // These three are in objects_chains.cpp. The first notes that a key has found no room.
+  void note_refused(NamespaceId space, std::string_view key);
   // Whether no lock could hit a batch with this parent: the parent is lost, or of late another rank lost an ancestor.
-  bool is_cut_off(NamespaceId space, std::string_view parent);
+  bool is_cut_off(NamespaceId space, std::string_view parent, size_t batch_size);
   // Evicts the nearest ancestor that the disk has, and returns whether there was one.
   bool shed_ancestor(Slot child);
 
@@ -129,10 +130,11 @@ class Objects {
   bool may_decline = false;
 
  private:
-  static constexpr size_t kLostKeysMax = 16384;
-
   // Whether the key was lately refused, evicted or stored as an orphan, and no lock would find a chain through it.
   [[nodiscard]] bool is_lost(NamespaceId space, std::string_view key) const;
+  // Tells the other ranks of the model, if there are any, that this one has lost the key.
+  void note_cut(NamespaceId space, std::string_view key);
+  NamespaceId model_of(NamespaceId rank);
 
   // What may be evicted for a put.
   struct Victims {
@@ -199,12 +201,13 @@ class Objects {
   std::vector<Slot> past_capacity_;
   struct Cut {
     NamespaceId space;
-    std::string key;
+    uint64_t batch;
+    std::string key{};
   };
-  std::deque<Cut> cuts_;  // The lost parents of the latest batches.
-  unsigned batches_since_cut_ = 0;
-  std::vector<uint64_t> lost_ = std::vector<uint64_t>(kLostKeysMax);  // Identities. A later one overwrites an earlier.
-  uint64_t unswept_ = 0;                                              // Live objects of flushed namespaces.
+  std::deque<Cut> cuts_;  // Where the latest batches have ended a rank's chain.
+  uint64_t batches_ = 0;
+  LostKeys lost_;
+  uint64_t unswept_ = 0;  // Live objects of flushed namespaces.
   Slot sweep_cursor_ = 0;
   Slot moving_cursor_ = kNoSlot;
 };

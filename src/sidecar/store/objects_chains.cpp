@@ -2,6 +2,8 @@
 //
 // No put evicts its own ancestors, so such a chain has a batch refused, or loses its tail to another rank. The batches
 // that follow cannot be hit. They are orphans: they go first, and so take each other's room.
+#include <boost/container/static_vector.hpp>
+
 #include "shm/hash.h"
 #include "sidecar/store/objects.h"
 
@@ -9,44 +11,49 @@ namespace kvside {
 namespace {
 
 constexpr size_t kAncestorsSeenMax = 4096;
-// The ranks of a model store the same keys at about the same time. These bound how far apart they may be.
-constexpr size_t kCutsMax = 4, kCutBatches = 64, kCutAncestors = 256;
+// The ranks of a model store the same keys at about the same time. So a batch looks for the latest few cuts among so
+// many times its own length of ancestors.
+constexpr size_t kCutsMax = 16, kCutBatches = 8;
 
 }  // namespace
 
-void Objects::note_lost(NamespaceId space, std::string_view key, bool is_lost) {
-  const uint64_t id = identity(space, key);
-  uint64_t& entry = lost_[id % kLostKeysMax];
-  if (is_lost || entry == id) entry = is_lost ? id : 0;
+NamespaceId Objects::model_of(NamespaceId rank) { return namespaces_.usage(namespace_slot(rank)).first_rank; }
+
+void Objects::note_cut(NamespaceId space, std::string_view key) {
+  if (model_of(space) == kNoNamespace) return;
+  // Tails go first, so of one batch's victims in a rank the last is the nearest to the start.
+  if (cuts_.empty() || cuts_.back().space != space || cuts_.back().batch != batches_) {
+    if (cuts_.size() == kCutsMax) cuts_.pop_front();
+    cuts_.push_back({.space = space, .batch = batches_});
+  }
+  cuts_.back().key = key;
+}
+
+void Objects::note_refused(NamespaceId space, std::string_view key) {
+  lost_.insert(identity(space, key));
+  note_cut(space, key);
 }
 
 bool Objects::is_lost(NamespaceId space, std::string_view key) const {
-  const uint64_t id = identity(space, key);
-  if (lost_[id % kLostKeysMax] != id) return false;
+  if (!lost_.contains(identity(space, key))) return false;
   const Slot slot = index_.find(space, key);
   return slot != kNoSlot ? eviction_.is_condemned(slot) : disk == nullptr || !disk->has(space, key);
 }
 
-bool Objects::is_cut_off(NamespaceId space, std::string_view parent) {
-  const auto model_of = [&](NamespaceId rank) { return namespaces_.usage(namespace_slot(rank)).first_rank; };
-  if (model_of(space) == kNoNamespace) return is_lost(space, parent);
-  if (is_lost(space, parent)) {
-    if (cuts_.size() == kCutsMax) cuts_.pop_front();
-    cuts_.push_back({space, std::string(parent)});
-    batches_since_cut_ = 0;
-    return true;
+bool Objects::is_cut_off(NamespaceId space, std::string_view parent, size_t batch_size) {
+  ++batches_;
+  if (is_lost(space, parent)) return true;
+  if (model_of(space) == kNoNamespace) return false;
+  boost::container::static_vector<Slot, kCutsMax> lost_elsewhere;
+  for (const Cut& cut : cuts_) {
+    if (cut.space == space || model_of(cut.space) != model_of(space)) continue;
+    const Slot slot = index_.find(space, cut.key);
+    if (slot != kNoSlot && is_lost(cut.space, cut.key)) lost_elsewhere.push_back(slot);
   }
-  if (++batches_since_cut_ > kCutBatches) cuts_.clear();
-  const auto is_of_sibling = [&](const Cut& cut) {
-    return cut.space != space && model_of(cut.space) == model_of(space);
-  };
-  if (std::ranges::none_of(cuts_, is_of_sibling)) return false;
-  Slot slot = index_.find(space, parent);
-  for (size_t seen = 0; slot != kNoSlot && seen < kCutAncestors; ++seen, slot = eviction_.parent_of(slot)) {
-    const auto is_here = [&](const Cut& cut) {
-      return cut.key == table_[slot].key() && is_of_sibling(cut) && is_lost(cut.space, cut.key);
-    };
-    if (std::ranges::any_of(cuts_, is_here)) return true;
+  Slot slot = lost_elsewhere.empty() ? kNoSlot : index_.find(space, parent);
+  const size_t seen_max = std::min(kCutBatches * batch_size, kAncestorsSeenMax);
+  for (size_t seen = 0; slot != kNoSlot && seen < seen_max; ++seen, slot = eviction_.parent_of(slot)) {
+    if (std::ranges::count(lost_elsewhere, slot) != 0) return true;
   }
   return false;
 }

@@ -184,7 +184,7 @@ bool Store::reserve_slice(const Batch& batch, PinnedEntries& entries, Reserve& p
   if (batch.sizes.size() != keys) throw Error(KVS_INVALID, "there are {} sizes for {} keys", batch.sizes.size(), keys);
   bool& is_orphan = progress.is_orphan;
   if (entries.size() == 0) {
-    is_orphan = !batch.unchained && !batch.parent.empty() && objects.is_cut_off(batch.space, batch.parent);
+    is_orphan = !batch.unchained && !batch.parent.empty() && objects.is_cut_off(batch.space, batch.parent, keys);
     entries.append(std::array{batch.parent.empty() || is_orphan ? kNoSlot : find(batch.space, batch.parent)}, keys + 1);
   } else {
     check_live(query.spaces);
@@ -198,7 +198,7 @@ bool Store::reserve_slice(const Batch& batch, PinnedEntries& entries, Reserve& p
     if (entries[keys_done + 1] != kNoSlot || (batch.optional && declines(batch, entries, progress))) continue;
     const Slot slot = reserve_key(batch, entries, keys_done, is_orphan);
     if (slot == kNoSlot) {
-      objects.note_lost(batch.space, as_view(batch.keys.back()), true);
+      objects.note_refused(batch.space, as_view(batch.keys.back()));
       return false;
     }
     entries.adopt(keys_done + 1, slot);
