@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._shelves import Options
-from .client import Client
+from .client import Client, Namespace
 from .errors import Error
 
 log = logging.getLogger("kvside")
@@ -51,6 +51,12 @@ class Hints:
         if not is_trusted:
             hints.releases, hints.invalidations = hints.releases + hints.invalidations, []
         return hints
+
+    def end_retentions(self, client: Client, space: Namespace) -> None:
+        for name in self.invalidations:
+            client.invalidate(space, name)
+        for name in self.releases:
+            client.release(space, name)
 
     def _take(self, kind: object, payload: Mapping[str, Any], session: str | None) -> None:
         given = payload.get("lease_id")

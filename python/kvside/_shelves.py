@@ -8,7 +8,7 @@ import hashlib
 import inspect
 import logging
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeVar
@@ -215,13 +215,11 @@ class Shelf:
             for keys in batches(self._keys(items), 1) or [[]]:
                 client.retain(space, name, keys, seconds)
 
-    def end_retentions(self, releases: Sequence[str], invalidations: Sequence[str]) -> None:
+    def call(self, action: Callable[[Client, Namespace], None]) -> None:
+        """For an action whose failure does not matter."""
         with self.store.forgiving():
             client, space, _ = self._open()
-            for name in invalidations:
-                client.invalidate(space, name)
-            for name in releases:
-                client.release(space, name)
+            action(client, space)
 
     def _open(self) -> tuple[Client, Namespace, bool]:
         """Also says whether the namespace was cleared, so that no peer may be asked."""

@@ -104,9 +104,7 @@ void finish_uploads(Node& node, StopSignals& stop) {
     log(Level::kInfo, "finishing the writes of {} objects to the object store; a second signal gives up", backlog);
   }
   node.reactor.forget(stop.fd());
-  if (node.object_store->finish([&] { return stop.arrived(); })) return;
-  log(Level::kWarning, "the object store lacks {} objects, which the arena still has",
-      node.object_store->counters().backlog);
+  node.object_store->finish([&] { return stop.arrived(); });
 }
 
 Next serve(const Config& config, const std::optional<Peers::Place>& place, const object_store::Place* bucket,
@@ -169,8 +167,10 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, const
 }
 
 Next start(const Config& config, StopSignals& stop, bool starts_empty, Pulse* pulse) {
-  const auto bucket = config.object_store.empty() ? std::nullopt : std::optional<object_store::Place>(config);
-  const auto place = config.listen ? std::optional<Peers::Place>(config) : std::nullopt;
+  const bool has_bucket = !config.object_store.empty();
+  const ClusterKeys keys = has_bucket || config.listen ? read_cluster_keys(config.cluster_key) : ClusterKeys();
+  const auto bucket = has_bucket ? std::make_optional<object_store::Place>(config, keys) : std::nullopt;
+  const auto place = config.listen ? std::make_optional<Peers::Place>(config, keys) : std::nullopt;
   const auto check_stop = [&] {
     if (stop.arrived()) throw Stopped();
   };

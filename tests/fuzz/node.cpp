@@ -89,7 +89,7 @@ std::vector<Request> busy_day() {
 Site::Site(Config settings) : config(std::move(settings)) {
   directory.open();
   cache.emplace(directory.records(), directory.index(), config.eviction, directory.arena());
-  if (config.listen) place.emplace(config);
+  if (config.listen) place.emplace(config, read_cluster_keys(config.cluster_key));
   presence = live_sessions(directory.paths());
 }
 

@@ -254,5 +254,15 @@ TEST(ObjectStoreFault, AFolderThatAnyoneCanWriteToIsNotUsedWithoutAKey) {
   EXPECT_TRUE(contains(node.process().err(), "can write to it"));
 }
 
+TEST(ObjectStoreFault, AStopBeforeTheIndexesAreReadSaysThatNothingWasUploaded) {
+  const SharedStore store;
+  Words flags = store.flags();
+  std::ranges::replace(flags, "file://" + store.scratch / "", "file://" + store.scratch / "absent");
+  Sidecar node(flags);
+  Client(node.dir()).store(kPrefix, kKiB);
+  EXPECT_EQ(node.stop(), 0);
+  EXPECT_TRUE(contains(node.process().err(), "it may lack all 64 objects")) << node.process().err();
+}
+
 }  // namespace
 }  // namespace kvside::test

@@ -64,7 +64,7 @@ class Hinter:
         with self._store.forgiving():
             self._links.open(self._store.client(), hints.peer)
         for shelf in self._shelves():
-            shelf.end_retentions(hints.releases, hints.invalidations)
+            shelf.call(hints.end_retentions)
             for name, seconds in hints.retains.items():
                 shelf.retain(name, [], seconds)
 

@@ -46,10 +46,7 @@ class Hinter:
 
         def end_retentions(client: Client) -> None:
             for space in spaces.open(client, OWN):
-                for name in hints.invalidations:
-                    client.invalidate(space, name)
-                for name in hints.releases:
-                    client.release(space, name)
+                hints.end_retentions(client, space)
 
         is_asked = (hints.invalidations or hints.releases) and self._session.up and spaces.names
         ending = self._session.ask(end_retentions) if is_asked else None

@@ -9,12 +9,12 @@ std::string text_of(const SocketAddress& address) { return Address{address.host(
 
 }  // namespace
 
-Peers::Place::Place(const Config& config)
+Peers::Place::Place(const Config& config, ClusterKeys cluster_keys)
     : ports{{config.listen->host, config.listen->port},
             config.stream_port,
             config.cluster_key.empty() && !config.insecure},
       devices(payload::Devices::choose(config.transport, config.devices, ports.address, config.size)),
-      keys(read_cluster_keys(config.cluster_key)) {
+      keys(std::move(cluster_keys)) {
   if (!config.directory.empty()) directory.emplace(config.directory, config.directory_ca);
   if (directory && ports.address.is_wildcard()) {
     throw Error(KVS_INVALID, "--directory tells others this node's --listen, so that cannot be a wildcard address");

@@ -12,7 +12,7 @@ class Peers {
  public:
   // Where to listen and for whom, checked before the arena is filled.
   struct Place {
-    explicit Place(const Config& config);
+    Place(const Config& config, ClusterKeys cluster_keys);
     // Throws if a port is taken, so that such a start neither wipes nor grows the cache.
     void check_port() const;
 

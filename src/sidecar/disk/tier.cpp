@@ -228,8 +228,8 @@ void Tier::take_news() {
 
 // ---- Removing ----
 
-std::shared_ptr<const Removal> Tier::remove(NamespaceId space, Keys keys) {
-  auto removal = std::make_shared<Removal>();
+std::shared_ptr<const TierRemoval> Tier::remove(NamespaceId space, Keys keys) {
+  auto removal = std::make_shared<TierRemoval>();
   for (const kvs_bytes key : keys) {
     const Copy copy = locate(space, as_view(key));
     forget(copy, Departure::kRemoved);
@@ -239,12 +239,12 @@ std::shared_ptr<const Removal> Tier::remove(NamespaceId space, Keys keys) {
   return removal;
 }
 
-std::shared_ptr<const Removal> Tier::flush(std::vector<NamespaceId> spaces) {
+std::shared_ptr<const TierRemoval> Tier::flush(std::vector<NamespaceId> spaces) {
   for (Drive& drive : drives_) {
     for (const NamespaceId space : spaces) drive.catalog.disown(space);
   }
   std::ranges::sort(spaces);
-  return flushes_.emplace_back(Flush{std::move(spaces), std::make_shared<Removal>()}).removal;
+  return flushes_.emplace_back(Flush{std::move(spaces), std::make_shared<TierRemoval>()}).removal;
 }
 
 void Tier::save_flush_log(const std::string& lines) {
@@ -267,7 +267,7 @@ void Tier::sweep() {
   });
 }
 
-void Tier::confirm(std::shared_ptr<Removal> removal) {
+void Tier::confirm(std::shared_ptr<TierRemoval> removal) {
   ask_confirmation();
   unconfirmed_.emplace_back(last_confirmation_, std::move(removal));
 }
@@ -286,7 +286,7 @@ void Tier::end_removals() {
     if (!error) error = drive.writer.why_unconfirmed();
   }
   for (; !unconfirmed_.empty() && unconfirmed_.front().first <= confirmed; unconfirmed_.pop_front()) {
-    Removal& removal = *unconfirmed_.front().second;
+    TierRemoval& removal = *unconfirmed_.front().second;
     removal.has_ended = true;
     if (error) removal.error = error.message();
   }

@@ -11,13 +11,6 @@
 
 namespace kvside::disk {
 
-// What became of a remove or a flush.
-struct Removal {
-  uint64_t objects = 0;  // The objects that were only on disk.
-  bool has_ended = false;
-  std::string error;  // If it is empty at the end, no restart brings the objects back.
-};
-
 class Tier final : LowerTier, Observer {
  public:
   // Reads the catalogs, and starts to write what only RAM has.
@@ -38,8 +31,8 @@ class Tier final : LowerTier, Observer {
   std::vector<size_t> cancel(uint64_t transfer) { return reader_.cancel(transfer); }
 
   // Call remove() and flush() just before the store's. The result says when the removal is durable.
-  std::shared_ptr<const Removal> remove(NamespaceId space, Keys keys);
-  std::shared_ptr<const Removal> flush(std::vector<NamespaceId> spaces);
+  std::shared_ptr<const TierRemoval> remove(NamespaceId space, Keys keys);
+  std::shared_ptr<const TierRemoval> flush(std::vector<NamespaceId> spaces);
   // Call right after the flush that the log tells of, which ends only once the log is written.
   void save_flush_log(const std::string& lines);
 
@@ -56,7 +49,7 @@ class Tier final : LowerTier, Observer {
   };
   struct Flush {
     std::vector<NamespaceId> spaces;  // Sorted.
-    std::shared_ptr<Removal> removal;
+    std::shared_ptr<TierRemoval> removal;
     uint64_t place = 0;  // Where to sweep next, as in walk().
   };
 
@@ -79,7 +72,7 @@ class Tier final : LowerTier, Observer {
   void forgetting(const Catalog::Entry& entry) const;
 
   void sweep();
-  void confirm(std::shared_ptr<Removal> removal);
+  void confirm(std::shared_ptr<TierRemoval> removal);
   void ask_confirmation();
   void end_removals();
   void save_rosters();
@@ -104,8 +97,8 @@ class Tier final : LowerTier, Observer {
   bool is_finishing_ = false;
   std::deque<Flush> flushes_;
   uint64_t last_confirmation_ = 0;
-  std::deque<std::pair<uint64_t, std::shared_ptr<Removal>>> unconfirmed_;  // With the number that each waits for.
-  Departure cause_ = Departure::kEvicted;                                  // Why a catalog is forgetting its entry.
+  std::deque<std::pair<uint64_t, std::shared_ptr<TierRemoval>>> unconfirmed_;  // With the number that each waits for.
+  Departure cause_ = Departure::kEvicted;                                      // Why a catalog is forgetting its entry.
 };
 
 }  // namespace kvside::disk

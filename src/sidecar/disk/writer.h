@@ -2,12 +2,12 @@
 
 #include <memory>
 
-#include "sidecar/disk/backlog.h"
 #include "sidecar/disk/budget.h"
 #include "sidecar/disk/catalog.h"
 #include "sidecar/disk/counters.h"
 #include "sidecar/integrity/verifier.h"
 #include "sidecar/loop/workers.h"
+#include "sidecar/store/backlog.h"
 #include "sidecar/store/store.h"
 
 namespace kvside::disk {

@@ -26,14 +26,14 @@ Janitor::Janitor(Context& context, Scanner& scanner)
   };
 }
 
-std::shared_ptr<const disk::Removal> Janitor::flush(std::string_view space) {
+std::shared_ptr<const TierRemoval> Janitor::flush(std::string_view space) {
   uint64_t& flushed_ms = catalog_.flushes[tag_of(space)];
   // The store itself has told of this flush, so the node that wrote it there waits for the rest.
   if (flushed_ms >= context_.orders.issued_ms(space)) return nullptr;
   flushed_ms = context_.orders.issued_ms(space);
   scanner_.hurry();
   channel_.reopen();
-  return waiters_.emplace_back(Waiter{std::make_shared<disk::Removal>(), catalog_.listings, errors()}).removal;
+  return waiters_.emplace_back(Waiter{std::make_shared<TierRemoval>(), catalog_.listings, errors()}).removal;
 }
 
 Time Janitor::tick(const Catalog::Totals& coming, Time now) {

@@ -13,7 +13,7 @@ class Janitor {
   Janitor(Context& context, Scanner& scanner);
 
   // Call once this node has obeyed a cluster flush. The result says when the store has lost the namespace.
-  std::shared_ptr<const disk::Removal> flush(std::string_view space);
+  std::shared_ptr<const TierRemoval> flush(std::string_view space);
   // `coming` is what this node is about to write. Returns when to call again.
   Time tick(const Catalog::Totals& coming, Time now);
   void discard_damaged(Catalog::File& file);
@@ -23,7 +23,7 @@ class Janitor {
 
  private:
   struct Waiter {
-    std::shared_ptr<disk::Removal> removal;
+    std::shared_ptr<TierRemoval> removal;
     uint64_t listing, errors;  // The last that had begun, and those so far.
   };
 

@@ -9,7 +9,7 @@ constexpr Millis kCatalogWait{2000}, kFinishInterval{50}, kFinishPauseMax{2000};
 
 }  // namespace
 
-Place::Place(const Config& config) : keys(read_cluster_keys(config.cluster_key)) {
+Place::Place(const Config& config, ClusterKeys cluster_keys) : keys(std::move(cluster_keys)) {
   const std::string_view url = config.object_store;
   if (boost::istarts_with(url, "s3://")) {
     bucket = s3_bucket(url.substr(url.find('/') + 2));
@@ -145,10 +145,16 @@ void Tier::await_catalog() {
   while (!scanner_.is_loaded() && write_errors() == 0 && Clock::now() < patience) context_.reactor.turn(patience);
 }
 
-bool Tier::finish(const std::function<bool()>& is_interrupted) {
+void Tier::finish(const std::function<bool()>& is_interrupted) {
   is_finishing_ = true;
   await_catalog();
-  if (!scanner_.is_loaded()) return true;
+  if (!scanner_.is_loaded()) {
+    if (const uint64_t objects = context_.store.objects.totals().objects; objects != 0) {
+      log(Level::kWarning, "the object store's indexes are not read yet, so it may lack all {} objects of the arena",
+          objects);
+    }
+    return;
+  }
   // A node that is being removed has no next start, so it sits out a failure if the uploads went on since the last.
   Time pause_end = Time::min();
   uint64_t backlog_at_pause = UINT64_MAX;
@@ -163,13 +169,16 @@ bool Tier::finish(const std::function<bool()>& is_interrupted) {
     while (is_busy() && !is_failing() && !is_interrupted()) context_.reactor.turn(Clock::now() + kFinishInterval);
     return !is_busy();
   };
-  if (!turn_while([&] { return !has_met_all() || writer_.backlog() != 0; })) return writer_.backlog() == 0;
+  if (!turn_while([&] { return !has_met_all() || writer_.backlog() != 0; })) {
+    if (writer_.backlog() != 0)
+      log(Level::kWarning, "the object store lacks {} objects, which the arena still has", writer_.backlog());
+    return;
+  }
   // The other nodes may need the data key of the last packs, and the janitor hands a key on after a listing.
   if (context_.keyring.first() != nullptr) {
     scanner_.hurry();
     turn_while([&] { return scanner_.is_busy() || janitor_.is_busy(); });
   }
-  return true;
 }
 
 }  // namespace kvside::object_store

@@ -8,7 +8,7 @@ namespace kvside::object_store {
 
 // Which store, and under which keys. It is checked before the arena is filled.
 struct Place {
-  explicit Place(const Config& config);
+  Place(const Config& config, ClusterKeys cluster_keys);
 
   ClusterKeys keys;
   std::shared_ptr<Bucket> bucket;
@@ -33,16 +33,16 @@ class Tier final : Observer {
   void read(uint64_t transfer, std::span<const std::pair<const Catalog::Entry*, Slot>> objects);
   void cancel(uint64_t transfer) { reader_.cancel(transfer); }
 
-  std::shared_ptr<const disk::Removal> flush(std::string_view space) { return janitor_.flush(space); }
+  std::shared_ptr<const TierRemoval> flush(std::string_view space) { return janitor_.flush(space); }
   void set_keys(const ClusterKeys& keys);
   [[nodiscard]] Counters counters() const;
 
   // Call after every turn of the reactor. Returns when to call again.
   Time tick(Time now);
   // These two turn the reactor. The first is for a start, and waits a moment for the catalog. The second is for a stop,
-  // and writes the backlog. It returns false if it gave up, since the store failed or `is_interrupted` said so.
+  // and writes the backlog. It gives up with a warning if the store fails or `is_interrupted` says so.
   void await_catalog();
-  [[nodiscard]] bool finish(const std::function<bool()>& is_interrupted);
+  void finish(const std::function<bool()>& is_interrupted);
 
  private:
   void stored(Slot slot, const Arrival& arrival) override;

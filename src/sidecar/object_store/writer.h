@@ -1,7 +1,7 @@
 #pragma once
 
-#include "sidecar/disk/backlog.h"
 #include "sidecar/object_store/scanner.h"
+#include "sidecar/store/backlog.h"
 
 namespace kvside::object_store {
 
@@ -46,7 +46,7 @@ class Writer {
   Scanner& scanner_;
   std::span<char> arena_;
   uint64_t pack_bytes_, last_unix_ms_ = 0;
-  disk::Backlog backlog_;
+  Backlog backlog_;
   LazyArray<bool> is_taken_;
   std::map<uint16_t, Draft> open_;  // By the namespace's record.
   std::deque<Draft> closed_;

@@ -148,9 +148,9 @@ Removals::Removal Removals::tell_absent_disk(std::string_view name, bool is_mode
 
 // If the disk is not mounted here, hangs, or belongs to another sidecar, only the note in the records carries the
 // removal.
-std::shared_ptr<const disk::Removal> Removals::change_absent_disk(std::function<void(disk::SegmentFiles&)> change) {
+std::shared_ptr<const TierRemoval> Removals::change_absent_disk(std::function<void(disk::SegmentFiles&)> change) {
   if (log_.disks.empty() || background_.stalled_for(Clock::now()) > kAbsentDiskPatience) return nullptr;
-  auto removal = std::make_shared<disk::Removal>();
+  auto removal = std::make_shared<TierRemoval>();
   background_.post([dirs = log_.disks, change = std::move(change), removal] {
     for (const std::string& dir : dirs) {
       try {
@@ -172,10 +172,10 @@ void Removals::await(Removal removal, Time deadline, Done done) {
 }
 
 bool Removals::answer_if_due(const Waiter& waiter, Time now) const {
-  static const disk::Removal kNone{.has_ended = true};
+  static const TierRemoval kNone{.has_ended = true};
   const Removal& removal = waiter.removal;
-  const disk::Removal& on_disk = removal.on_disk && now < removal.patience ? *removal.on_disk : kNone;
-  const disk::Removal& in_object_store = removal.in_object_store ? *removal.in_object_store : kNone;
+  const TierRemoval& on_disk = removal.on_disk && now < removal.patience ? *removal.on_disk : kNone;
+  const TierRemoval& in_object_store = removal.in_object_store ? *removal.in_object_store : kNone;
   const auto is_swept = [&](NamespaceId space) { return store_.namespaces.is_swept(space); };
   if (!on_disk.has_ended || !in_object_store.has_ended || !std::ranges::all_of(removal.spaces, is_swept)) {
     if (now >= waiter.deadline) waiter.done({.status = KVS_RUNNING});

@@ -22,7 +22,7 @@ class Removals {
   struct Removal {
     std::vector<NamespaceId> spaces;  // Whose objects are being swept out of the arena.
     uint64_t objects = 0;
-    std::shared_ptr<const disk::Removal> on_disk, in_object_store;
+    std::shared_ptr<const TierRemoval> on_disk, in_object_store;
     Time patience = Time::max();  // How long to wait for the disk.
     std::string error;
   };
@@ -49,7 +49,7 @@ class Removals {
   Time tick(Time now);
 
   // Only a cluster flush reaches the object store, which all nodes share. The result may be null.
-  std::function<std::shared_ptr<const disk::Removal>(std::string_view space)> flush_object_store;
+  std::function<std::shared_ptr<const TierRemoval>(std::string_view space)> flush_object_store;
 
  private:
   struct Waiter {
@@ -61,7 +61,7 @@ class Removals {
   Removal flush_all(std::vector<NamespaceId> spaces, std::string_view name, bool is_model);
   Removal tell_absent_disk(std::string_view name, bool is_model);
   // Null if no earlier run had a disk, or that disk hangs.
-  std::shared_ptr<const disk::Removal> change_absent_disk(std::function<void(disk::SegmentFiles&)> change);
+  std::shared_ptr<const TierRemoval> change_absent_disk(std::function<void(disk::SegmentFiles&)> change);
   [[nodiscard]] bool answer_if_due(const Waiter& waiter, Time now) const;
 
   std::filesystem::path dir_;

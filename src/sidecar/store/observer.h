@@ -49,6 +49,13 @@ struct Sighting {
 };
 using Visit = std::function<void(const Sighting&)>;
 
+// What became of a remove or a flush in a lower tier.
+struct TierRemoval {
+  uint64_t objects = 0;  // The objects that only this tier had.
+  bool has_ended = false;
+  std::string error;  // If it is empty at the end, no restart brings the objects back.
+};
+
 // What the store knows of the disk tier.
 class LowerTier {
  public:

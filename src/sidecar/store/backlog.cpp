@@ -1,6 +1,6 @@
-#include "sidecar/disk/backlog.h"
+#include "sidecar/store/backlog.h"
 
-namespace kvside::disk {
+namespace kvside {
 
 Backlog::Backlog(Store& store, const Records& records, uint64_t parts)
     : objects_(store.objects),
@@ -94,4 +94,4 @@ void Backlog::release(Slot slot) {
   objects_.unpin(slot);
 }
 
-}  // namespace kvside::disk
+}  // namespace kvside

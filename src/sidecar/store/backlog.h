@@ -4,11 +4,11 @@
 
 #include "sidecar/store/store.h"
 
-namespace kvside::disk {
+namespace kvside {
 
-// The objects that wait to be written, in order. Those at the front are pinned, up to a share of the arena's records,
-// of its bytes that are not kept anyway, and of a namespace's quota. The rest take their chance: each is pinned in its
-// turn, unless it is evicted first.
+// The objects that wait to be written to a lower tier, in order. Those at the front are pinned, up to a share of the
+// arena's records, of its bytes that are not kept anyway, and of a namespace's quota. The rest take their chance: each
+// is pinned in its turn, unless it is evicted first.
 class Backlog {
  public:
   // The share is one in `parts`.
@@ -64,4 +64,4 @@ class Backlog {
   LazyArray<Place> places_;
 };
 
-}  // namespace kvside::disk
+}  // namespace kvside
