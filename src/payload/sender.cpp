@@ -106,7 +106,7 @@ void Sender::join(const Header& header, std::string_view data) {
   }
   leave(header.number);
   ucx::Card& card = *shared_.cards[header.position];
-  rails_[header.number] = {&card, card.accept(std::move(join))};
+  rails_[header.number] = {&card, card.accept(keys_[header.position], std::move(join))};
 }
 
 void Sender::leave(uint64_t rail) {

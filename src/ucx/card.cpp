@@ -57,9 +57,10 @@ uint64_t Card::connect(const Key& key, Join& join) {
   return rail;
 }
 
-uint64_t Card::accept(Join join) {
+uint64_t Card::accept(std::shared_ptr<const Key> lent, Join join) {
   const uint64_t rail = ++last_id_;
-  post([this, rail, join = std::move(join)] {
+  post([this, rail, lent = std::move(lent), join = std::move(join)] {
+    if (lent != key_) return;
     uint64_t& made = accepts_[std::hash<std::string>()(join.worker_address)];
     for (const uint64_t end = std::min(join.count, made + kLostJoinsMax); made < end; ++made)
       serving_->connect(accepted_.emplace(rail, ++last_id_)->second, {.worker_address = join.worker_address});
@@ -147,37 +148,45 @@ bool Card::issue(uint64_t rail, Reads& reads) {
 }
 
 void Card::sleep() {
-  if (!reading_->arm() || !serving_->arm()) return;
+  for (std::unique_ptr<Worker>* worker : {&reading_, &serving_}) {
+    if ((*worker)->arm()) continue;
+    if (device_.is_rdma || !(*worker)->is_jammed(2 * stall_)) return;
+    (*worker)->close_all();
+    if (worker == &serving_ || reads_.empty()) renew(*worker, true);
+    return;
+  }
   std::array<pollfd, 3> fds{
       {{has_commands_.fd(), POLLIN, 0}, {reading_->fd(), POLLIN, 0}, {serving_->fd(), POLLIN, 0}}};
   // Over shared memory, nothing wakes a sender that has found the receiver's queue full.
   const int timeout = !reads_.empty()                                ? (device_.is_rdma ? -1 : 1)
                       : reading_->is_spent() || serving_->is_spent() ? kRenewalMs
                                                                      : -1;
-  if (poll(fds.data(), fds.size(), timeout) == 0 && timeout == kRenewalMs) renew_workers();
+  if (poll(fds.data(), fds.size(), timeout) == 0 && timeout == kRenewalMs) {
+    for (std::unique_ptr<Worker>* worker : {&reading_, &serving_}) {
+      if ((*worker)->is_spent()) renew(*worker, false);
+    }
+  }
   if (fds[0].revents != 0) has_commands_.clear();
 }
 
 // Only a worker's end gives its buffers back, and the queue pairs of a device that never reports their last completion.
-void Card::renew_workers() {
-  for (std::unique_ptr<Worker>* worker : {&reading_, &serving_}) {
-    if (!(*worker)->is_spent()) continue;
-    (*worker)->keep();
-    std::unique_ptr<Worker> other;
-    try {
-      other = std::make_unique<Worker>(context_);
-    } catch (const Error&) {
-      continue;
-    }
-    const std::lock_guard lock(mutex_);
-    if (!commands_.empty() || (worker == &serving_ && key_.use_count() != 1)) continue;
-    worker->swap(other);
-    if (worker == &reading_) {
-      connects_.clear();
-    } else {
-      accepts_.clear();
-      key_ = std::make_shared<Key>(Key{key_->arena_address, serving_->address(), key_->rkey});
-    }
+void Card::renew(std::unique_ptr<Worker>& worker, bool is_jammed) {
+  worker->keep();
+  std::unique_ptr<Worker> other;
+  try {
+    other = std::make_unique<Worker>(context_);
+  } catch (const Error&) {
+    return;
+  }
+  const std::lock_guard lock(mutex_);
+  const bool serves = &worker == &serving_;
+  if (!commands_.empty() || (serves && !is_jammed && key_.use_count() != 1)) return;
+  worker.swap(other);
+  if (serves) {
+    accepts_.clear();
+    key_ = std::make_shared<Key>(Key{key_->arena_address, serving_->address(), key_->rkey});
+  } else {
+    connects_.clear();
   }
 }
 

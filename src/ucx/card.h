@@ -30,7 +30,7 @@ class Card {
   // Runs on the card's thread, once nothing more is written.
   using Done = std::function<void(bool has_worked)>;
 
-  Card(const Device& device, Millis stall) : device_(device), context_(device, stall) {}
+  Card(const Device& device, Millis stall) : device_(device), stall_(stall), context_(device, stall) {}
   Card(const Card&) = delete;
   Card& operator=(const Card&) = delete;
   ~Card();
@@ -39,12 +39,12 @@ class Card {
   void start(std::span<char> arena, std::function<void(std::string)> registered);
   // The other calls need this.
   [[nodiscard]] bool is_ready() const { return is_ready_; }
-  // The key is good for as long as the caller keeps it.
+  // The key is good for as long as the caller keeps it, unless its worker jams.
   std::shared_ptr<const Key> lend_key();
 
   // These two return the rail.
   uint64_t connect(const Key& key, Join& join);
-  uint64_t accept(Join join);
+  uint64_t accept(std::shared_ptr<const Key> lent, Join join);
   void close(uint64_t rail);
 
   void read(uint64_t rail, std::vector<Get> gets, Done done);
@@ -68,9 +68,10 @@ class Card {
   bool retire(uint64_t rail, Reads& reads);
   bool issue(uint64_t rail, Reads& reads);
   void sleep();
-  void renew_workers();
+  void renew(std::unique_ptr<Worker>& worker, bool is_jammed);
 
   Device device_;
+  Millis stall_;
   Context context_;
   // UCX would join the two directions between a pair of workers into one connection, which either side could then
   // close under the other.

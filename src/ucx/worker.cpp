@@ -16,7 +16,7 @@ Worker::Worker(const Context& context) : context_(context) {
 }
 
 Worker::~Worker() {
-  while (!endpoints_.empty()) close(endpoints_.begin()->first);
+  close_all();
   for (const Time deadline = Clock::now() + Millis(200); Clock::now() < deadline;) {
     if (!progress() && closing_.empty()) break;
   }
@@ -58,6 +58,10 @@ void Worker::close(uint64_t id) {
   closing_.insert(std::move(closed));
 }
 
+void Worker::close_all() {
+  while (!endpoints_.empty()) close(endpoints_.begin()->first);
+}
+
 Operation Worker::get(uint64_t id, uint64_t from, char* to, uint64_t size) {
   const Endpoint& open = endpoints_.at(id);
   // UCX 1.13 ignores the handle, and finds the same registration in its cache.
@@ -71,6 +75,19 @@ bool Worker::progress() {
   for (const uint64_t id : std::exchange(failed_, {})) close(id);
   const auto has_closed = [](const auto& entry) { return entry.second.closure->status() != UCS_INPROGRESS; };
   return std::erase_if(closing_, has_closed) != 0 || active;
+}
+
+bool Worker::arm() {
+  if (!failed_.empty()) return false;
+  refusals_ = ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY ? refusals_ + 1 : 0;
+  if (refusals_ == 1) first_refusal_ = Clock::now();
+  return refusals_ == 0;
+}
+
+// A busy worker also refuses now and then, with any time in between.
+bool Worker::is_jammed(Millis patience) const {
+  constexpr uint64_t kRefusalsLeast = 1000;
+  return refusals_ >= kRefusalsLeast && Clock::now() - first_refusal_ > patience;
 }
 
 }  // namespace kvside::ucx

@@ -62,7 +62,11 @@ class Worker {
   // Returns whether anything happened.
   bool progress();
   // Returns false if there is work to do. Otherwise fd() becomes readable when there is.
-  bool arm() { return failed_.empty() && ucp_worker_arm(worker_.get()) != UCS_ERR_BUSY; }
+  bool arm();
+  // Whether arm() has found work at every call for so long. Over shared memory, a sender that is killed in mid-message
+  // leaves a gap in the worker's queue, and the worker never again receives anything from anyone.
+  [[nodiscard]] bool is_jammed(Millis patience) const;
+  void close_all();
   [[nodiscard]] int fd() const { return fd_; }
 
  private:
@@ -81,6 +85,8 @@ class Worker {
   std::vector<uint64_t> failed_;
   int fd_ = -1;
   bool was_used_ = false;
+  uint64_t refusals_ = 0;  // Of arm(), in a row.
+  Time first_refusal_;
   std::unique_ptr<ucp_worker, decltype(&ucp_worker_destroy)> worker_{nullptr, ucp_worker_destroy};
 };
 

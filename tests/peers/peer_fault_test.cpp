@@ -1,4 +1,6 @@
 // Peers that freeze, die, restart and stop answering, at chosen points of a pull.
+#include <sys/shm.h>
+
 #include <future>
 #include <nlohmann/json.hpp>
 
@@ -259,6 +261,43 @@ TEST(PeerRegistration, LocalClientsAreServedWhileUcxRegistersTheArena) {
   faults.disarm("card.register");
   EXPECT_TRUE(holds_patterns(lease, {"k"}, kMiB));
   EXPECT_EQ(report(near, "peers").at("peers").at(0).at("bytes_pulled_rdma"), kMiB);
+}
+
+// Does what a sender does that is killed in mid-message: it takes a place in each of the process's queues for UCX's
+// shared memory, and never fills it. A queue is a small segment that begins with the count of its places taken.
+size_t jam_ucx_queues(pid_t pid) {
+  size_t jammed = 0;
+  shmid_ds about{};
+  for (int index = shmctl(0, SHM_INFO, &about); index >= 0; --index) {
+    const int id = shmctl(index, SHM_STAT, &about);
+    if (id < 0 || about.shm_cpid != pid || about.shm_segsz > 64 * kKiB) continue;
+    void* queue = shmat(id, nullptr, 0);
+    if (reinterpret_cast<intptr_t>(queue) == -1) continue;
+    ++*static_cast<std::atomic<uint64_t>*>(queue);
+    shmdt(queue);
+    ++jammed;
+  }
+  return jammed;
+}
+
+TEST(PeerOverUcx, PullsResumeAfterAKilledSenderHasJammedTheQueuesOfEitherEnd) {
+  const Port near_port, far_port;
+  const auto with_ucx = [](Words flags) {
+    flags.insert(flags.end(), {"--transport=ucx", "--peer-timeout=0.3"});
+    return flags;
+  };
+  const Sidecar far(with_ucx(rig::peer_flags("4MiB", far_port, {}))),
+      near(with_ucx(rig::peer_flags("4MiB", near_port, {&far_port})));
+  const Client here(near.dir()), there(far.dir());
+  const auto pulls = [&](const std::string& key) {
+    there.store({key}, 64 * kKiB);
+    return eventually([&] { return here.read(key) == pattern(key, 64 * kKiB); });
+  };
+  ASSERT_TRUE(pulls("first"));
+  for (const Sidecar* victim : {&far, &near}) {
+    ASSERT_NE(jam_ucx_queues(victim->process().pid()), 0);
+    EXPECT_TRUE(pulls(std::to_string(victim->process().pid()))) << near.process().err();
+  }
 }
 
 TEST(PeerSources, APrefixThatTwoPeersHoldComesFromBoth) {
