@@ -26,8 +26,13 @@ class Pool : public testing::TestWithParam<bool> {
       flags.insert(flags.end(), more.begin(), more.end());
       clients_.emplace_back(nodes_.emplace_back(flags).dir());
     }
-    for (const Client& client : clients_)
-      ASSERT_TRUE(!server_ || eventually([&] { return client.stat("directory_members") == 2; }));
+    // A node ignores the word of a peer that it does not yet know as a member of its pool.
+    for (const size_t node : {0, 1}) {
+      ASSERT_TRUE(eventually([&] {
+        return server_ ? clients_[node].stat("directory_members") == 2
+                       : kvctl(nodes_[node], {"link", ports_[1 - node].address()}).status == 0;
+      }));
+    }
   }
   Client& busy() { return clients_[0]; }
   Client& idle() { return clients_[1]; }
@@ -120,7 +125,6 @@ TEST_P(PoolRules, OnlyWhatThePeerHasBecomesSpare) {
 
 TEST_P(PoolRules, TwoNodesThatPullFromEachOtherNeverBothGiveUpWhatTheyShare) {
   start();
-  ASSERT_TRUE(eventually([&] { return kvctl(nodes_[0], {"where", "none"}).err.empty(); }));
   for (size_t round = 0; round < 20; ++round) {
     const auto prompt = [&](size_t node) {
       Words keys = chain(round);

@@ -25,7 +25,7 @@ TEST_F(TransferLinkTest, LinkReportsEachAddressAndKeepsTheLiveOne) {
   EXPECT_EQ(linked.out, dead.address() + "\tpeer failed\n" + there_.address() + "\tok\n");
   EXPECT_TRUE(contains(linked.err, dead.address()));
   EXPECT_EQ(here_.client.read("k"), pattern("k", 5000));
-  ASSERT_EQ(peers().size(), 1);
+  ASSERT_TRUE(eventually([&] { return peers().size() == 1; })) << peers();
   const nlohmann::json row = peers().at(0);
   EXPECT_EQ(row.at("state"), "up");
   EXPECT_EQ(row.at("role"), "both");
