@@ -16,7 +16,7 @@ class LostKeys {
  public:
   void insert(uint64_t identity) {
     Set& set = sets_[index_of(identity)];
-    const auto reused = std::find(set.begin(), set.end() - 1, tag_of(identity));
+    auto* const reused = std::find(set.begin(), set.end() - 1, tag_of(identity));
     std::copy_backward(set.begin(), reused, reused + 1);
     set.front() = tag_of(identity);
   }

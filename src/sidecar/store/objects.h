@@ -202,7 +202,7 @@ class Objects {
   struct Cut {
     NamespaceId space;
     uint64_t batch;
-    std::string key{};
+    std::string key;
   };
   std::deque<Cut> cuts_;  // Where the latest batches have ended a rank's chain.
   uint64_t batches_ = 0;

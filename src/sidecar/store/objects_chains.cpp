@@ -24,7 +24,7 @@ void Objects::note_cut(NamespaceId space, std::string_view key) {
   // Tails go first, so of one batch's victims in a rank the last is the nearest to the start.
   if (cuts_.empty() || cuts_.back().space != space || cuts_.back().batch != batches_) {
     if (cuts_.size() == kCutsMax) cuts_.pop_front();
-    cuts_.push_back({.space = space, .batch = batches_});
+    cuts_.push_back({space, batches_, ""});
   }
   cuts_.back().key = key;
 }
