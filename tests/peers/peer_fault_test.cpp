@@ -280,10 +280,10 @@ size_t jam_ucx_queues(pid_t pid) {
   return jammed;
 }
 
-TEST(PeerOverUcx, PullsResumeAfterAKilledSenderHasJammedTheQueuesOfEitherEnd) {
+TEST(UcxOverSharedMemory, PullsResumeAfterAKilledSenderHasJammedTheQueuesOfEitherEnd) {
   const Port near_port, far_port;
   const auto with_ucx = [](Words flags) {
-    flags.insert(flags.end(), {"--transport=ucx", "--peer-timeout=0.3"});
+    flags.insert(flags.end(), {"--transport", "ucx", "--peer-timeout", "0.3"});
     return flags;
   };
   const Sidecar far(with_ucx(rig::peer_flags("4MiB", far_port, {}))),
