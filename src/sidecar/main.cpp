@@ -107,14 +107,15 @@ void finish_uploads(Node& node, StopSignals& stop) {
   node.object_store->finish([&] { return stop.arrived(); });
 }
 
-Next serve(const Config& config, const std::optional<Peers::Place>& place, const object_store::Place* bucket,
-           CacheDir& directory, disk::Folders* folders, StopSignals& stop, std::optional<Http>& http, Pulse* pulse) {
+Next serve(const Config& config, const ClusterKeys& keys, const std::optional<Peers::Place>& place,
+           const object_store::Place* bucket, CacheDir& directory, disk::Folders* folders, StopSignals& stop,
+           std::optional<Http>& http, Pulse* pulse) {
   Records& records = directory.records();
   Store store(records, directory.index(), config.eviction, directory.arena(), directory.zones());
   if (shrink(directory, store.objects)) return Next::kStart;
   const Paths& paths = directory.paths();
   zmq::context_t context;
-  Node node(config, place ? &*place : nullptr, directory, store, folders, bucket, context,
+  Node node(config, keys, place ? &*place : nullptr, directory, store, folders, bucket, context,
             {paths.endpoint(), paths.events_endpoint()});
   // A restart must not wait for a store that may hang, but a new node has nothing else to offer.
   if (node.object_store && store.objects.totals().objects == 0) node.object_store->await_catalog();
@@ -169,8 +170,8 @@ Next serve(const Config& config, const std::optional<Peers::Place>& place, const
 Next start(const Config& config, StopSignals& stop, bool starts_empty, Pulse* pulse) {
   const bool has_bucket = !config.object_store.empty();
   const ClusterKeys keys = has_bucket || config.listen ? read_cluster_keys(config.cluster_key) : ClusterKeys();
-  const auto bucket = has_bucket ? std::make_optional<object_store::Place>(config, keys) : std::nullopt;
-  const auto place = config.listen ? std::make_optional<Peers::Place>(config, keys) : std::nullopt;
+  const auto bucket = has_bucket ? std::make_optional<object_store::Place>(config) : std::nullopt;
+  const auto place = config.listen ? std::make_optional<Peers::Place>(config) : std::nullopt;
   const auto check_stop = [&] {
     if (stop.arrived()) throw Stopped();
   };
@@ -189,7 +190,7 @@ Next start(const Config& config, StopSignals& stop, bool starts_empty, Pulse* pu
   if (starts_empty) directory.discard();
   const bool is_new = directory.open();
   try {
-    return serve(config, place, bucket ? &*bucket : nullptr, directory, folders ? &*folders : nullptr, stop, http,
+    return serve(config, keys, place, bucket ? &*bucket : nullptr, directory, folders ? &*folders : nullptr, stop, http,
                  pulse);
   } catch (...) {
     if (is_new && directory.records().objects.count() == 0) directory.discard();

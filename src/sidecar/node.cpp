@@ -17,12 +17,11 @@ FlushLog reconcile_and_publish(const Config& config, CacheDir& directory, Store&
 
 }  // namespace
 
-Node::Node(const Config& config, const Peers::Place* place, CacheDir& directory, Store& cache, disk::Folders* folders,
-           const object_store::Place* bucket, zmq::context_t& context, const Endpoints& endpoints)
+Node::Node(const Config& config, ClusterKeys cluster_keys, const Peers::Place* place, CacheDir& directory, Store& cache,
+           disk::Folders* folders, const object_store::Place* bucket, zmq::context_t& context,
+           const Endpoints& endpoints)
     : store(cache),
-      keys(place != nullptr    ? place->keys
-           : bucket != nullptr ? bucket->keys
-                               : ClusterKeys()),
+      keys(std::move(cluster_keys)),
       flushes_at_start(reconcile_and_publish(config, directory, store, folders)),
       verifier(reactor, directory.arena(), store, jobs),
       tier(folders != nullptr ? std::make_unique<disk::Tier>(*folders, config, directory.arena(), directory.records(),
@@ -31,10 +30,10 @@ Node::Node(const Config& config, const Peers::Place* place, CacheDir& directory,
       removals(config, reactor, directory.records(), store, tier.get(), std::move(flushes_at_start)),
       orders(config, store, removals),
       object_store(bucket != nullptr
-                       ? std::make_unique<object_store::Tier>(config, *bucket, directory.arena(), directory.records(),
-                                                              store, orders, jobs, reactor)
+                       ? std::make_unique<object_store::Tier>(config, *bucket, keys, directory.arena(),
+                                                              directory.records(), store, orders, jobs, reactor)
                        : nullptr),
-      peers(place != nullptr ? std::make_unique<Peers>(config, *place, context, reactor, directory.records(),
+      peers(place != nullptr ? std::make_unique<Peers>(config, *place, keys, context, reactor, directory.records(),
                                                        directory.arena(), directory.arena_file().get(), fetches, orders)
                              : nullptr),
       cluster(peers ? std::make_unique<Cluster>(config, *place, *peers, reactor, store, jobs) : nullptr),

@@ -18,8 +18,8 @@ class Node {
   };
 
   // `place` is null without --listen, `folders` without --disk, and `bucket` without --object-store.
-  Node(const Config& config, const Peers::Place* place, CacheDir& directory, Store& cache, disk::Folders* folders,
-       const object_store::Place* bucket, zmq::context_t& context, const Endpoints& endpoints);
+  Node(const Config& config, ClusterKeys cluster_keys, const Peers::Place* place, CacheDir& directory, Store& cache,
+       disk::Folders* folders, const object_store::Place* bucket, zmq::context_t& context, const Endpoints& endpoints);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
   // Jobs refer to the later members, so they go first.

@@ -147,12 +147,14 @@ bool Card::issue(uint64_t rail, Reads& reads) {
   return reads.flights.size() != before;
 }
 
+bool Card::is_jammed(const Worker& worker) const { return !device_.is_rdma && worker.is_jammed(2 * stall_); }
+
 void Card::sleep() {
   for (std::unique_ptr<Worker>* worker : {&reading_, &serving_}) {
     if ((*worker)->arm()) continue;
-    if (device_.is_rdma || !(*worker)->is_jammed(2 * stall_)) return;
+    if (!is_jammed(**worker)) return;
     (*worker)->close_all();
-    if (worker == &serving_ || reads_.empty()) renew(*worker, true);
+    if (worker == &serving_ || reads_.empty()) renew(*worker);
     return;
   }
   std::array<pollfd, 3> fds{
@@ -162,25 +164,24 @@ void Card::sleep() {
                       : reading_->is_spent() || serving_->is_spent() ? kRenewalMs
                                                                      : -1;
   if (poll(fds.data(), fds.size(), timeout) == 0 && timeout == kRenewalMs) {
-    for (std::unique_ptr<Worker>* worker : {&reading_, &serving_}) {
-      if ((*worker)->is_spent()) renew(*worker, false);
-    }
+    if (reading_->is_spent()) renew(reading_);
+    if (serving_->is_spent()) renew(serving_);
   }
   if (fds[0].revents != 0) has_commands_.clear();
 }
 
 // Only a worker's end gives its buffers back, and the queue pairs of a device that never reports their last completion.
-void Card::renew(std::unique_ptr<Worker>& worker, bool is_jammed) {
+void Card::renew(std::unique_ptr<Worker>& worker) {
   worker->keep();
   std::unique_ptr<Worker> other;
   try {
     other = std::make_unique<Worker>(context_);
   } catch (const Error&) {
-    return;
+    return worker->forget_refusals();
   }
   const std::lock_guard lock(mutex_);
   const bool serves = &worker == &serving_;
-  if (!commands_.empty() || (serves && !is_jammed && key_.use_count() != 1)) return;
+  if (!commands_.empty() || (serves && !is_jammed(*worker) && key_.use_count() != 1)) return;
   worker.swap(other);
   if (serves) {
     accepts_.clear();

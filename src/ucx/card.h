@@ -67,8 +67,9 @@ class Card {
   void run();
   bool retire(uint64_t rail, Reads& reads);
   bool issue(uint64_t rail, Reads& reads);
+  [[nodiscard]] bool is_jammed(const Worker& worker) const;
   void sleep();
-  void renew(std::unique_ptr<Worker>& worker, bool is_jammed);
+  void renew(std::unique_ptr<Worker>& worker);
 
   Device device_;
   Millis stall_;

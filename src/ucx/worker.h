@@ -50,6 +50,7 @@ class Worker {
   void connect(uint64_t id, const Key& key);
   // Forces it shut. An endpoint that fails closes by itself.
   void close(uint64_t id);
+  void close_all();
   [[nodiscard]] bool is_open(uint64_t id) const { return endpoints_.contains(id); }
   [[nodiscard]] bool is_closing(uint64_t id) const { return closing_.contains(id); }
   // It has had endpoints, and all have closed.
@@ -66,7 +67,8 @@ class Worker {
   // Whether arm() has found work at every call for so long. Over shared memory, a sender that is killed in mid-message
   // leaves a gap in the worker's queue, and the worker never again receives anything from anyone.
   [[nodiscard]] bool is_jammed(Millis patience) const;
-  void close_all();
+  // The patience starts again.
+  void forget_refusals() { refusals_ = 0; }
   [[nodiscard]] int fd() const { return fd_; }
 
  private:

@@ -89,14 +89,14 @@ std::vector<Request> busy_day() {
 Site::Site(Config settings) : config(std::move(settings)) {
   directory.open();
   cache.emplace(directory.records(), directory.index(), config.eviction, directory.arena());
-  if (config.listen) place.emplace(config, read_cluster_keys(config.cluster_key));
+  if (config.listen) place.emplace(config);
   presence = live_sessions(directory.paths());
 }
 
 Node::Node(Config settings)
     : Site(std::move(settings)),
-      kvside::Node(config, place ? &*place : nullptr, directory, *cache, nullptr, nullptr, shared_context(),
-                   {endpoint, new_endpoint()}) {}
+      kvside::Node(config, read_cluster_keys(config.cluster_key), place ? &*place : nullptr, directory, *cache, nullptr,
+                   nullptr, shared_context(), {endpoint, new_endpoint()}) {}
 
 // A request that gets no reply hangs here, which libFuzzer reports.
 Reply Node::ask(zmq::socket_t& socket, std::string_view frame) {

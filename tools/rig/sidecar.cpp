@@ -41,7 +41,8 @@ void Sidecar::launch(const Words& more_flags) {
   for (const Words& part : {Words{"--dir", dir()}, flags, more_flags}) {
     words.insert(words.end(), part.begin(), part.end());
   }
-  if (std::ranges::count(words, "--listen") > std::ranges::count(words, "--transport")) {
+  const auto names_a_transport = [](const std::string& word) { return word.starts_with("--transport"); };
+  if (std::ranges::count(words, "--listen") > std::ranges::count_if(words, names_a_transport)) {
     if (rdma_device() != nullptr) words.insert(words.end(), {"--transport", "rdma", "--devices", rdma_device()});
     words.insert(words.end(), transport_flags.begin(), transport_flags.end());
   }

@@ -9,12 +9,11 @@ std::string text_of(const SocketAddress& address) { return Address{address.host(
 
 }  // namespace
 
-Peers::Place::Place(const Config& config, ClusterKeys cluster_keys)
+Peers::Place::Place(const Config& config)
     : ports{{config.listen->host, config.listen->port},
             config.stream_port,
             config.cluster_key.empty() && !config.insecure},
-      devices(payload::Devices::choose(config.transport, config.devices, ports.address, config.size)),
-      keys(std::move(cluster_keys)) {
+      devices(payload::Devices::choose(config.transport, config.devices, ports.address, config.size)) {
   if (!config.directory.empty()) directory.emplace(config.directory, config.directory_ca);
   if (directory && ports.address.is_wildcard()) {
     throw Error(KVS_INVALID, "--directory tells others this node's --listen, so that cannot be a wildcard address");
@@ -30,7 +29,7 @@ Peers::Place::Place(const Config& config, ClusterKeys cluster_keys)
                 "to listen beyond loopback, give --cluster-key FILE (kvctl keygen FILE makes one), or --insecure to "
                 "serve whoever asks");
   }
-  if (keys.empty() && config.insecure)
+  if (config.cluster_key.empty() && config.insecure)
     log(Level::kWarning, "with --insecure, whoever reaches this node can read its cache and write to it");
 }
 
@@ -39,10 +38,11 @@ void Peers::Place::check_port() const {
   for (const SocketAddress& address : ports.further(devices, ports.address.port())) bind_port(address);
 }
 
-Peers::Peers(const Config& config, const Place& place, zmq::context_t& sockets, Reactor& reactor,
-             const Records& records, std::span<char> arena, int arena_file, Fetches& fetches, FlushOrders& flush_orders)
+Peers::Peers(const Config& config, const Place& place, const ClusterKeys& keys, zmq::context_t& sockets,
+             Reactor& reactor, const Records& records, std::span<char> arena, int arena_file, Fetches& fetches,
+             FlushOrders& flush_orders)
     : stream_port(config.stream_port),
-      auth(place.keys.empty() ? nullptr : std::make_unique<PeerAuth>(place.keys, reactor)),
+      auth(keys.empty() ? nullptr : std::make_unique<PeerAuth>(keys, reactor)),
       limits(fetches.store.objects, config.peer_limit_bytes),
       orders(flush_orders),
       engine({arena, arena_file, place.devices, std::max<size_t>(config.streams, place.devices.addresses.size()),
@@ -51,7 +51,7 @@ Peers::Peers(const Config& config, const Place& place, zmq::context_t& sockets, 
       listeners(place.ports, engine, reactor),
       context{
           fetches, engine, limits, orders, records.incarnation(), config.peer_timeout, role, config.spill_rate != 0},
-      links(config, reactor, records.incarnation(), engine, fetches.jobs, orders, place.keys),
+      links(config, reactor, records.incarnation(), engine, fetches.jobs, orders, keys),
       server(auth ? auth->context() : sockets, reactor, records, "tcp://" + text_of(listeners.address()),
              listeners.hand_over(auth ? auth->guard() : Prepare())),
       leases(context, links, role, reactor, server),

@@ -12,18 +12,17 @@ class Peers {
  public:
   // Where to listen and for whom, checked before the arena is filled.
   struct Place {
-    Place(const Config& config, ClusterKeys cluster_keys);
+    explicit Place(const Config& config);
     // Throws if a port is taken, so that such a start neither wipes nor grows the cache.
     void check_port() const;
 
     Listeners::Plan ports;
     payload::Devices devices;
-    ClusterKeys keys;
     std::optional<ValkeyServer> directory;
   };
 
-  Peers(const Config& config, const Place& place, zmq::context_t& sockets, Reactor& reactor, const Records& records,
-        std::span<char> arena, int arena_file, Fetches& fetches, FlushOrders& flush_orders);
+  Peers(const Config& config, const Place& place, const ClusterKeys& keys, zmq::context_t& sockets, Reactor& reactor,
+        const Records& records, std::span<char> arena, int arena_file, Fetches& fetches, FlushOrders& flush_orders);
 
   // Only for a node that has started with keys.
   void set_keys(const ClusterKeys& keys, Time now);

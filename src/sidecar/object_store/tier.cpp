@@ -9,22 +9,22 @@ constexpr Millis kCatalogWait{2000}, kFinishInterval{50}, kFinishPauseMax{2000};
 
 }  // namespace
 
-Place::Place(const Config& config, ClusterKeys cluster_keys) : keys(std::move(cluster_keys)) {
+Place::Place(const Config& config) {
   const std::string_view url = config.object_store;
   if (boost::istarts_with(url, "s3://")) {
     bucket = s3_bucket(url.substr(url.find('/') + 2));
   } else if (boost::istarts_with(url, "file://")) {
-    bucket = folder_bucket(url.substr(url.find('/') + 2), !keys.empty());
+    bucket = folder_bucket(url.substr(url.find('/') + 2), !config.cluster_key.empty());
   } else {
     throw Error(KVS_INVALID,
                 "--object-store takes s3://BUCKET/PREFIX or file:///FOLDER; AWS_ENDPOINT_URL names a server for S3");
   }
 }
 
-Tier::Tier(const Config& config, const Place& place, std::span<char> arena, const Records& records, Store& store,
-           FlushOrders& orders, Jobs& jobs, Reactor& reactor)
+Tier::Tier(const Config& config, const Place& place, const ClusterKeys& keys, std::span<char> arena,
+           const Records& records, Store& store, FlushOrders& orders, Jobs& jobs, Reactor& reactor)
     : arena_(arena),
-      context_{reactor, store, orders, place.bucket, Keyring(place.keys), Catalog(config.object_store_size)},
+      context_{reactor, store, orders, place.bucket, Keyring(keys), Catalog(config.object_store_size)},
       reader_(context_, janitor_, jobs),
       writer_(context_, scanner_, arena, records) {
   store.objects.observers.push_back(*this);

@@ -8,16 +8,15 @@ namespace kvside::object_store {
 
 // Which store, and under which keys. It is checked before the arena is filled.
 struct Place {
-  Place(const Config& config, ClusterKeys cluster_keys);
+  explicit Place(const Config& config);
 
-  ClusterKeys keys;
   std::shared_ptr<Bucket> bucket;
 };
 
 class Tier final : Observer {
  public:
-  Tier(const Config& config, const Place& place, std::span<char> arena, const Records& records, Store& store,
-       FlushOrders& orders, Jobs& jobs, Reactor& reactor);
+  Tier(const Config& config, const Place& place, const ClusterKeys& keys, std::span<char> arena, const Records& records,
+       Store& store, FlushOrders& orders, Jobs& jobs, Reactor& reactor);
 
   // Null for a miss. The entry holds until the next turn.
   [[nodiscard]] const Catalog::Entry* find(NamespaceId space, std::string_view key) const;

@@ -14,6 +14,8 @@ constexpr size_t kAncestorsSeenMax = 4096;
 // The ranks of a model store the same keys at about the same time. So a batch looks for the latest few cuts among so
 // many times its own length of ancestors.
 constexpr size_t kCutsMax = 16, kCutBatches = 8;
+// A cut is forgotten after so many batches of the whole node, so that puts cease to pay for it.
+constexpr uint64_t kCutLifeBatches = 4096;
 
 }  // namespace
 
@@ -42,6 +44,7 @@ bool Objects::is_lost(NamespaceId space, std::string_view key) const {
 
 bool Objects::is_cut_off(NamespaceId space, std::string_view parent, size_t batch_size) {
   ++batches_;
+  while (!cuts_.empty() && batches_ - cuts_.front().batch > kCutLifeBatches) cuts_.pop_front();
   if (is_lost(space, parent)) return true;
   if (model_of(space) == kNoNamespace) return false;
   boost::container::static_vector<Slot, kCutsMax> lost_elsewhere;
