@@ -87,7 +87,7 @@ def store(node, prompts, **more):
     wait_until(lambda: node.engine.metric("kvside_saved_bytes") - before == len(prompts) * BLOCKS * block_bytes)
 
 
-def start_router(routers, nodes):
+def start_router(routers, nodes, replays=True):
     port = free_port()
     command = [
         routers / "vllm-router",
@@ -100,7 +100,7 @@ def start_router(routers, nodes):
     command += [f"--kv-event-block-size={BLOCK}", "--worker-urls", *(each.engine.url for each in nodes)]
     for node in nodes:
         command += [f"--kv-event-source={node.engine.url}={node.events}"]
-        command += [f"--kv-event-replay-source={node.engine.url}={node.replay}"]
+        command += [f"--kv-event-replay-source={node.engine.url}={node.replay}"] if replays else []
     return Server(command, port)
 
 
@@ -135,21 +135,53 @@ def test_vllms_router_finds_a_conversation_after_a_restart_and_on_the_disk(route
     )
 
 
+def last_units(prompt):
+    """The key of each block's last unit, by vLLM's hash."""
+    init_none_hash(sha256)
+    request = Request("", prompt, SamplingParams(), None, block_hasher=get_request_block_hasher(BLOCK, sha256))
+    keys = Keys(request, hashlib.sha256().digest(), 0)
+    return {
+        maybe_convert_block_hash(digest): keys.of(Piece(0, number * BLOCK - 16, number * BLOCK))
+        for number, digest in enumerate(request.block_hashes, 1)
+    }
+
+
 def listed(node, prompts):
     """The tier of each block that `kvctl ls` shows, by vLLM's hash. A block lies where its last unit does."""
     with node.sidecar.connect(timeout=60) as client:
         (space,) = namespaces(client)
     command = [program("kvctl"), "--dir", node.sidecar.dir, "--json", "-n", space, "ls"]
     tiers = {each["key"]: each["tier"] for each in json.loads(subprocess.check_output(command))["objects"]}
-    init_none_hash(sha256)
-    blocks = {}
-    for prompt in prompts:
-        request = Request("", prompt, SamplingParams(), None, block_hasher=get_request_block_hasher(BLOCK, sha256))
-        keys = Keys(request, hashlib.sha256().digest(), 0)
-        for number, digest in enumerate(request.block_hashes, 1):
-            key = keys.of(Piece(0, number * BLOCK - 16, number * BLOCK))
-            blocks[maybe_convert_block_hash(digest)] = tiers.get(f"hex:{key.hex()}")
-    return {digest: tier for digest, tier in blocks.items() if tier}
+    keys = {digest: key for prompt in prompts for digest, key in last_units(prompt).items()}
+    return {digest: tier for digest, key in keys.items() if (tier := tiers.get(f"hex:{key.hex()}"))}
+
+
+def test_vllms_router_learns_the_blocks_behind_a_gap_once_it_is_filled(routers, nodes):
+    """The first node lacks each first block when the router starts. Later the second has two blocks of each prompt."""
+
+    def finds(router, unasked):
+        time.sleep(0.2)
+        return all(cached(router, unasked.pop()) for _ in range(4))
+
+    def finds_new_ones(router):
+        store(nodes[0], new := [conversation() for _ in range(4)])
+        return finds(router, new)
+
+    earlier, prompts = [conversation() for _ in range(100)], [conversation() for _ in range(6)]
+    store(nodes[0], earlier + prompts)
+    with nodes[0].sidecar.connect(timeout=60) as client:
+        (space,) = namespaces(client)
+        firsts = [next(iter(last_units(each).values())) for each in prompts]
+        assert client.remove(client.namespace(space), firsts) == len(prompts)
+    with start_router(routers, nodes, replays=False) as router:
+        router.await_health()
+        wait_until(lambda: finds(router, earlier))
+        for prompt in prompts:
+            cached(nodes[1].engine, prompt[: 2 * BLOCK + 1])
+            cached(nodes[0].engine, prompt[: BLOCK + 1])
+        wait_until(lambda: [len(listed(each, prompts)) / len(prompts) for each in nodes] == [BLOCKS, 2])
+        wait_until(lambda: finds_new_ones(router))
+        assert [cached(router, each) for each in prompts] == [BLOCKS * BLOCK] * len(prompts)
 
 
 def test_dynamos_indexer_ends_with_what_kvctl_lists(routers, nodes):

@@ -1,5 +1,6 @@
 """What routers see and what they can ask for: events by tier, the sources of hits, and hints. It runs on the oracle."""
 
+import random
 import signal
 
 import pytest
@@ -12,7 +13,9 @@ from vllm_fixtures import PROMPT, WHOLE, assert_nothing_is_held, prompt
 from vllm_oracle import BLOCK
 
 import kvside
+from kvside.vllm.announced import Announced
 from kvside.vllm.keys import KEY
+from kvside.vllm.notes import END
 
 pytest_plugins = ["vllm_fixtures"]
 HYBRID = ["full", "sliding"]
@@ -33,6 +36,11 @@ def reports(router, memory, disk=0):
     wait_until(lambda: (len(router.blocks()), len(router.blocks("STORAGE"))) == (memory, disk), 60)
 
 
+def announced_tokens(router):
+    """In the order of the blocks' latest announcements."""
+    return [token for each in router.blocks() for token in each.token_ids]
+
+
 def entries(client, shard, are_notes=False):
     space = client.namespace(namespaces(client)[shard])
     return space, [each.key for each in client.entries(space) if (len(each.key) > KEY.size) == are_notes]
@@ -44,7 +52,7 @@ def test_an_idle_engine_reports_what_is_found_and_lost_on_any_rank_and_through_a
     engine = start(tensor_parallel_size=2, kv_events_config=router.config, enable_prefix_caching=True)
     assert engine.ask(PROMPT).cached == WHOLE
     reports(router, 6)
-    assert [token for each in router.blocks() for token in each.token_ids] == PROMPT[:WHOLE]
+    assert announced_tokens(router) == PROMPT[:WHOLE]
     with sidecar.connect(timeout=60) as client:
         space, keys = entries(client, 1)
         client.remove(space, keys[:1])
@@ -58,13 +66,57 @@ def test_an_idle_engine_reports_what_is_found_and_lost_on_any_rank_and_through_a
         reports(router, 0)
     engine.reset()
     engine.ask(PROMPT)
-    reports(router, 6)
+    wait_until(lambda: announced_tokens(router) == PROMPT[:WHOLE], 60)
     # The routers forget everything at a reset, but the node still has it.
     before = router.blocks()
     engine.reset()
     engine.ask([1], 1)
     reports(router, 6)
     assert router.blocks() == before
+
+
+def test_the_blocks_behind_a_gap_are_announced_again_once_it_is_filled(start, sidecar, tmp_path):
+    first, router = new_router(tmp_path, "first"), new_router(tmp_path, "second")
+    start(kv_events_config=first.config).ask(PROMPT, 1)
+    reports(first, 6)
+    with sidecar.connect(timeout=60) as client:
+        space, keys = entries(client, 0)
+        client.remove(space, keys[1:4:2])
+    engine = start(kv_events_config=router.config)
+    reports(router, 4)
+    engine.ask(PROMPT, 1)
+    wait_until(lambda: announced_tokens(router) == PROMPT[:WHOLE], 60)
+
+
+def note_of(blocks):
+    """A block's hash is its path from the root."""
+    about = {"token_ids": [], "block_size": 1, "lora_id": None, "medium": None, "lora_name": None, "group_idx": 0}
+    events = [BlockStored(block_hashes=[each], parent_block_hash=each[:-1] or None, **about) for each in blocks]
+    return END.pack(len(blocks[-1])) + msgpack.encode(events)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_router_that_drops_orphans_knows_every_whole_prefix_whatever_comes_and_goes(seed):
+    paths = [path[:end] for path in (b"aaaaaa", b"aabbbb", b"aaaacc") for end in range(1, 7)]
+    pieces = [(each,) for each in paths] + [(each[:-1], each) for each in paths if len(each) % 2 == 0]
+    choice = random.Random(seed)
+    for _ in range(50):
+        announced, media, anchors, known = Announced(), {}, {None}, set()
+        for _ in range(20):
+            changes = {each: choice.choice(["CPU", "STORAGE", None]) for each in choice.sample(pieces, 6)}
+            media |= changes
+            moves = {b"+".join(blocks): (medium, note_of(blocks)) for blocks, medium in changes.items()}
+            for event in (each for batch in announced.move(moves) for each in batch):
+                blocks = {(event.medium, each) for each in event.block_hashes}
+                if not isinstance(event, BlockStored):
+                    known -= blocks
+                elif event.parent_block_hash in anchors:
+                    assert not known & blocks
+                    known |= blocks
+                    anchors.update(event.block_hashes)
+            held = {each: tier for tier in ("STORAGE", "CPU") for p in pieces if media.get(p) == tier for each in p}
+            whole = {each for each in held if all(each[:end] in held for end in range(1, len(each)))}
+            assert {(held[each], each) for each in whole} <= known <= {(tier, each) for each, tier in held.items()}
 
 
 def test_events_name_each_group_and_leave_out_a_partial_block(start, tmp_path):

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, KVCacheEvent
+from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored, KVCacheEvent
 
 from .notes import END, Notes
 
@@ -18,14 +18,17 @@ class Announced:
         self.objects: dict[bytes, tuple[str, bytes]] = {}  # By key, the medium and the note.
         self.note_bytes = 0
         self._copies = {MEDIUM_CPU: Counter[Block](), MEDIUM_STORAGE: Counter[Block]()}
+        # The blocks that were announced with a gap somewhere before them: the parent of each, and their notes by parent.
+        self._orphans: dict[Block, Block] = {}
+        self._children: dict[Block, dict[Block, bytes]] = {}
 
     def move(self, changes: dict[bytes, tuple[str | None, bytes]]) -> Iterator[list[KVCacheEvent]]:
         """Takes each object's medium, or None if it has gone, with its note. Gives batches of events, some empty.
 
         A router drops a block whose parent it does not know. So parents come first and go last, and a block comes to
-        its new medium before it leaves its old one.
+        its new medium before it leaves its old one. When a gap fills, the blocks behind it are announced again.
         """
-        stored, removed = list[KVCacheEvent](), dict[tuple[str, Block], None]()
+        stored, removed = list[KVCacheEvent](), dict[tuple[str, Block], bool]()
         for done, key in enumerate(_in_order(changes), 1):
             (medium, note), (old, _) = changes[key], self.objects.pop(key, (None, b""))
             self.note_bytes += len(note) * (bool(medium) - bool(old))
@@ -37,14 +40,22 @@ class Announced:
                 self._count(block, medium, 1)
                 event.medium = self._medium_of(block)
                 if event.medium and event.medium != before:
-                    stored.append(event)
+                    # A block may come back to a medium through another of its objects.
+                    stored += _again(event) if removed.pop((event.medium, block), False) else [event]
                 if before and event.medium != before:
-                    removed[before, block] = None
+                    removed[before, block] = True
+                if not event.medium:
+                    self._forget_orphan(block)
+                elif not before and not self._note_orphan(block, event, note):
+                    for again in self._adopt(block):
+                        stored += again
+                        if len(stored) >= EVENTS_AT_ONCE:
+                            yield stored
+                            stored = []
             if len(stored) >= EVENTS_AT_ONCE or done % EVENTS_AT_ONCE == 0:
                 yield stored
                 stored = []
-        # A block may have come back to a medium through another of its objects.
-        gone = [each for each in reversed(removed) if self._medium_of(each[1]) != each[0]]
+        gone = list(reversed(removed))
         for first in range(0, len(gone), EVENTS_AT_ONCE):
             hashes = dict[tuple[str, int], list[bytes | int]]()
             for medium, (group, digest) in gone[first : first + EVENTS_AT_ONCE]:
@@ -54,6 +65,32 @@ class Announced:
         if stored:
             yield stored
 
+    def _note_orphan(self, block: Block, event: BlockStored, note: bytes) -> bool:
+        """Returns whether the block is one."""
+        parent = event.group_idx, event.parent_block_hash
+        if event.parent_block_hash is None or (self._medium_of(parent) and parent not in self._orphans):
+            return False
+        self._orphans[block] = parent
+        self._children.setdefault(parent, {})[block] = note
+        return True
+
+    def _forget_orphan(self, block: Block) -> None:
+        if parent := self._orphans.pop(block, None):
+            del self._children[parent][block]
+            if not self._children[parent]:
+                del self._children[parent]
+
+    def _adopt(self, ancestor: Block) -> Iterator[list[KVCacheEvent]]:
+        """Announces each orphan behind this block again, parents first."""
+        parents = [ancestor]
+        while parents:
+            for block, note in self._children.pop(parents.pop(), {}).items():
+                del self._orphans[block]
+                parents.append(block)
+                event = next(each for each in Notes.read(note) if each.block_hashes[0] == block[1])
+                event.medium = self._medium_of(block)
+                yield _again(event)
+
     def _medium_of(self, block: Block) -> str | None:
         return next((medium for medium, copies in self._copies.items() if block in copies), None)
 
@@ -62,6 +99,11 @@ class Announced:
             self._copies[medium][block] += change
             if not self._copies[medium][block]:
                 del self._copies[medium][block]
+
+
+def _again(event: BlockStored) -> list[KVCacheEvent]:
+    """A router that still has the block, and counts its announcements, would keep it for ever after a second one."""
+    return [BlockRemoved(event.block_hashes, event.medium, group_idx=event.group_idx), event]
 
 
 def _in_order(changes: dict[bytes, tuple[str | None, bytes]]) -> Iterator[bytes]:
