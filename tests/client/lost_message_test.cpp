@@ -82,6 +82,7 @@ TEST_P(LostMessage, EveryCallTimesOutAndLeavesNothingHeld) {
   EXPECT_TRUE(eventually([&] { return observer_.stat("leases") == 2 && observer_.stat("reservations") == 0; }));
   expect_changes(GetParam() == std::string_view("request.handled"));
 
+  check(kvs_ping(client_->get()));  // A close has too little time to count on a new connection.
   faults_.arm(GetParam(), Fault::kFail);
   client_.reset();
   ASSERT_TRUE(faults_.await(GetParam()));

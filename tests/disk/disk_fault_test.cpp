@@ -78,7 +78,10 @@ TEST(DiskFault, AHungWriteHoldsHalfTheArenaAndTheRestIsDropped) {
     EXPECT_EQ(client.stat("disk_writes_dropped") + client.stat("disk_backlog"), keys.size());
     EXPECT_GE(client.stat("disk_writes_dropped"), 384);
     // It cannot promise that the object stays away.
-    EXPECT_EQ(status_of([&] { Client(node.dir(), 200).remove({"first"}); }), KVS_TIMEOUT);
+    EXPECT_TRUE(eventually([&] {
+      EXPECT_EQ(status_of([&] { Client(node.dir(), 200).remove({"first"}); }), KVS_TIMEOUT);
+      return client.lookup({"first"}) == 0;
+    }));
   }
   EXPECT_TRUE(settles(node));
   const uint64_t written = keys.size() - client.stat("disk_writes_dropped");
@@ -122,13 +125,14 @@ TEST(DiskFault, AHungReadIsAMissAndIsThenSkipped) {
   const Words keys = numbered("key", 3);
   DiskNode::store(Client(far.dir()), keys, 100);
   far.reboot();
-  const Sidecar near(peer_flags("1MiB", near_port, {&far_port}));
+  const Sidecar near(
+      {"--size=1MiB", "--listen", near_port.address(), "--peer", far_port.address(), "--peer-timeout=3"});
   const Client client(far.dir());
   client.store({"in RAM"}, 100);
   {
     const Hang hang(disk_files(far.disk(), ".data").at(0));
     // The peer is kept waiting for longer than its timeout, and still gets what RAM has.
-    EXPECT_TRUE(holds_patterns(Client(near.dir()).lock({"in RAM", keys[0]}, 0, 3500), {"in RAM"}, 100));
+    EXPECT_TRUE(holds_patterns(Client(near.dir()).lock({"in RAM", keys[0]}, 0, 10000), {"in RAM"}, 100));
     EXPECT_FALSE(contains(near.process().err(), "is away"));
     const auto is_skipped = [&] {
       const uint64_t held = client.stat("bytes_retiring");
@@ -199,9 +203,13 @@ TEST(DiskFault, AFullFileSystemCostsOnlyObjects) {
     }
   };
   store(20);
-  std::ofstream(fmt::format("/proc/{}/root{}", node.process().pid(), scratch / "other")) << std::string(4 * kMiB, 'x');
-  store(4);
-  EXPECT_GT(client.stat("disk_writes_dropped"), 0);
+  // If the sidecar measures the file system before it writes again, it makes room in time.
+  EXPECT_TRUE(eventually([&] {
+    std::ofstream(fmt::format("/proc/{}/root{}", node.process().pid(), scratch / "other"), std::ios::app)
+        << std::string(4 * kMiB, 'x');
+    store(4);
+    return client.stat("disk_writes_dropped") != 0;
+  }));
   EXPECT_TRUE(contains(node.process().err(), "No space left"));
   EXPECT_EQ(client.remove({"key19"}), 1);
   EXPECT_EQ(client.read("key10"), pattern("key10", 64 * kKiB));

@@ -457,6 +457,7 @@ def test_searches_do_not_wait_for_a_frozen_sidecar_one_after_the_other(start, si
 
     start().ask(PROMPT)
     engine, run = start(extra={"timeout": 5}), Search.run
+    engine.scheduler.connector._scheduler._locks.session.ask(kvside.Client.ping).result()
     searched = threading.Barrier(8, freeze)
     with (
         patch.object(Search, "run", search),
@@ -467,10 +468,10 @@ def test_searches_do_not_wait_for_a_frozen_sidecar_one_after_the_other(start, si
             engine.submit(PROMPT, 1)
         try:
             assert len(engine.finish()) == searched.parties
+            # The second may begin before the first has told the session.
+            assert 1 <= lock.call_count + report.call_count <= 2
         finally:
             os.kill(sidecar.pid, signal.SIGCONT)
-        # The second may begin before the first has told the session.
-        assert 1 <= lock.call_count + report.call_count <= 2
 
 
 def test_an_engine_starts_before_its_sidecar(start, sidecar):

@@ -94,13 +94,19 @@ def test_a_write_that_torch_does_not_see_shows_in_the_sample_or_at_the_reset(sta
     assert [engine.ask(PROMPT).cached for _ in range(2)] == [0, WHOLE]
 
 
+def prefill(engine):
+    """Steps only until the first token, since further steps would soon save another block."""
+    wait_until(lambda: engine.step() or any(each.num_output_tokens for each in engine.scheduler.running))
+
+
 @pytest.mark.parametrize("ahead", [False, True])
 def test_what_builds_on_old_kv_is_stored_under_no_name(start, sidecar, trained, ahead):
     longer = PROMPT + prompt(3 * BLOCK, 2)
     start(model=trained).ask(longer, 1)
     engine = start(enable_prefix_caching=True, ahead=ahead)
     engine.submit(PROMPT, 3 * BLOCK)
-    wait_until(lambda: engine.step() or objects(sidecar) == 9 + 6)
+    prefill(engine)
+    wait_until(lambda: objects(sidecar) == 9 + 6)
     UPDATES["reload"](engine, trained)
     engine.core.model_executor.may_be_stale = True
     assert not engine.llm.reset_prefix_cache()  # vLLM keeps the blocks of a running request.
@@ -289,7 +295,8 @@ def test_an_adapter_goes_by_what_the_workers_hold(start, adapter):
 def test_an_adapter_that_vllm_reads_again_under_a_running_request(start, sidecar, adapter, ahead):
     engine = start(enable_lora=True, enable_prefix_caching=True, ahead=ahead)
     engine.submit(PROMPT, 3 * BLOCK, adapter=adapter("first", load_inplace=True))
-    wait_until(lambda: engine.step() or objects(sidecar) == 6)
+    prefill(engine)
+    wait_until(lambda: objects(sidecar) == 6)
     engine.core.model_executor.may_be_stale = True
     adapter("other")
     engine.step()

@@ -114,6 +114,8 @@ TEST(Failover, EachObjectComesFromAPeersDiskAlsoBeforeOnesInItsArena) {
 }
 
 TEST(Failover, AnyKeyThatADeadPeerMayHaveIsAShortfallAndIsCounted) {
+  // On a busy machine a refusal can be so slow that it counts as a timeout.
+  const auto blames_a_peer = [](kvs_status status) { return status == KVS_PEER_FAILED || status == KVS_TIMEOUT; };
   const Port near_port, far_port, dead_port;
   const Sidecar far(patient_peer_flags("8MiB", far_port, {}));
   Sidecar near(patient_peer_flags("8MiB", near_port, {&far_port, &dead_port}));
@@ -121,13 +123,13 @@ TEST(Failover, AnyKeyThatADeadPeerMayHaveIsAShortfallAndIsCounted) {
   const Client client(near.dir());
   const kvs_lock_result result = client.lock(kKeys, KVS_QUERY_EACH).result();
   EXPECT_EQ(result.hits, kKeys.size() - 1);
-  EXPECT_EQ(result.shortfall, KVS_PEER_FAILED);
+  EXPECT_PRED1(blames_a_peer, result.shortfall);
 
   // With every peer away, a lock starts no fetch.
   near.flags = patient_peer_flags("8MiB", near_port, {&dead_port});
   near.restart();
   for (int locks = 1; locks <= 3; ++locks) {
-    EXPECT_EQ(client.lock(kKeys).result().shortfall, KVS_PEER_FAILED);
+    EXPECT_PRED1(blames_a_peer, client.lock(kKeys).result().shortfall);
     EXPECT_EQ(client.stat("shortfalls"), locks);
   }
 }

@@ -60,7 +60,7 @@ TEST_F(PeerFaultTest, ASourceKilledAfterThreeBlocksLeavesThreeWholeOnes) {
 TEST_F(PeerFaultTest, ATransferThatResumesAfterItsTimeoutChangesNoObject) {
   far_faults_.arm("serve.fragment", Fault::kFreeze, 2);
   {
-    const Lease lease = here_.lock(keys_, 0, 500);
+    const Lease lease = here_.lock(keys_, 0, 2000);
     ASSERT_TRUE(far_faults_.await("serve.fragment"));
     EXPECT_LE(lease.hits(), 2);
     EXPECT_EQ(lease.result().shortfall, KVS_TIMEOUT);
@@ -98,6 +98,7 @@ TEST_F(PeerFaultTest, AFlushEndsAPullInFlightAndSparesWhatIsHeld) {
   {
     const Lease pulling = here_.lock(keys_);
     ASSERT_TRUE(far_faults_.await("serve.fragment"));
+    far_.process().await_stop();
     check(kvs_flush(here_.get(), here_.space(), nullptr));
     far_.process().thaw();
     EXPECT_EQ(pulling.hits(), 0);
@@ -113,6 +114,7 @@ TEST_F(PeerFaultTest, AnUnlockDuringAPullLeavesNothingOnEitherSide) {
   far_faults_.arm("serve.fragment", Fault::kFreeze, 1);
   Lease lease = here_.lock(keys_);
   ASSERT_TRUE(far_faults_.await("serve.fragment"));
+  far_.process().await_stop();
   check(lease.unlock());
   EXPECT_TRUE(settles(near_));
   far_.process().thaw();

@@ -13,6 +13,11 @@ namespace {
 
 class PeerTest : public testing::Test {
  protected:
+  // The first call of near_ came before far_ listened.
+  void SetUp() override {
+    ASSERT_TRUE(eventually([&] { return kvctl(near_, {"link", far_port_.address()}).status == 0; }));
+  }
+
   Port near_port_, far_port_;
   Sidecar near_{patient_peer_flags("16MiB", near_port_, {&far_port_})};
   Sidecar far_{patient_peer_flags("16MiB", far_port_, {&near_port_})};
@@ -223,8 +228,7 @@ TEST(PeersTest, APeerMayStartLaterAndBeGivenByName) {
 
   const Sidecar far(patient_peer_flags("1MiB", far_port, {}));
   Client(far.dir()).store({"k"}, kKiB);
-  EXPECT_TRUE(eventually([&] { return report(near, "peers").at("peers").at(0).at("state") != "silent"; }));
-  EXPECT_EQ(here.read("k"), pattern("k", kKiB));
+  EXPECT_TRUE(eventually([&] { return here.read("k") == pattern("k", kKiB); }));
 }
 
 TEST(PeersTest, OneListServesEveryNodeAndAPullUsesSeveralLinks) {

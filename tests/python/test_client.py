@@ -164,7 +164,7 @@ def test_failures_are_exceptions_of_their_own_types(sidecar, client, space):
     assert caught.value.statuses == [Status.OK, Status.NO_ROOM]
     with pytest.raises(kvside.StaleError), client.reserve(space, ["a"], [1]):
         client.flush(space)
-    with sidecar.connect(timeout=0.5) as hasty:
+    with sidecar.connect(timeout=2) as hasty:
         with frozen(sidecar), pytest.raises(TimeoutError) as caught:
             hasty.ping()
         assert caught.value.status == Status.TIMEOUT

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,10 @@ def test_it_keeps_its_cache_and_its_port_through_a_kill():
         client.put(space, ["a"], [b"value"])
         sidecar.stop(signal.SIGKILL)
         assert sidecar.pid is None
-        sidecar.start()
+        with socket.socket() as holder:  # Or another test could get the port.
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("127.0.0.1", int(address.split(":")[1])))
+            sidecar.start()
         assert client.report()["pid"] == sidecar.pid != pid
         assert client.report()["listen"] == sidecar.address == address
         assert bytes(client.lock(space, ["a"]).view(0)) == b"value"

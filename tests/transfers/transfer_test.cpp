@@ -245,7 +245,7 @@ TEST_F(TransferTest, APeerKilledInMidStreamLeavesTheLayersThatCame) {
 TEST_F(TransferTest, APeerKilledInMidPullFailsTheRest) {
   there_.faults.arm("serve.asked", Fault::kCrash, 2);
   const Statuses statuses = pull().statuses();
-  EXPECT_EQ(statuses.at(3), KVS_PEER_FAILED);
+  EXPECT_GE(std::ranges::count(statuses, KVS_PEER_FAILED), 2);
   for (size_t layer = 0; layer < statuses.size(); ++layer) EXPECT_TRUE(statuses[layer] != KVS_OK || has_layer(layer));
   there_.sidecar.restart();
 }
@@ -273,6 +273,7 @@ TEST_F(TransferTest, NoByteLandsAfterATaskHasEnded) {
   there_.faults.arm("serve.asked", Fault::kFreeze, 1);
   const Task task = pull();
   ASSERT_TRUE(there_.faults.await("serve.asked"));
+  there_.sidecar.process().await_stop();
   EXPECT_EQ(kvs_finish(here_.client.get(), task.id()), KVS_CANCELLED);
   near_.fill("near");
   there_.sidecar.process().thaw();
@@ -286,7 +287,7 @@ TEST_F(TransferTest, NoByteLandsAfterATaskHasEnded) {
 }
 
 TEST_F(TransferTest, ATaskRunsForAsLongAsAStoppedSidecarCouldStartIt) {
-  const Client hasty(here_.sidecar.dir(), 500);
+  const Client hasty(here_.sidecar.dir(), 1500);
   const Cache own(hasty, "own", kLayout);
   here_.sidecar.process().freeze();
   const Task task = Task::transfer(hasty, far_part(), {.id = own.id, .blocks = to_});

@@ -130,6 +130,10 @@ void Process::signal(int number) const {
 
 void Process::freeze() {
   signal(SIGSTOP);
+  await_stop();
+}
+
+void Process::await_stop() {
   siginfo_t info{};
   if (!status_) TEMP_FAILURE_RETRY(waitid(P_PID, pid_, &info, WSTOPPED | WEXITED | WNOWAIT));
 }

@@ -61,8 +61,9 @@ class Process {
 
   bool running();
   void signal(int number) const;
-  // Returns once all its threads stand still.
+  // These two return once all its threads stand still.
   void freeze();
+  void await_stop();
   void thaw() const { signal(SIGCONT); }
   // These two return the status, as in Outcome.
   int wait();

@@ -60,6 +60,7 @@ void ClusterIndex::tell(Hint hint, bool is_stored) {
 
 IndexPublisher::State ClusterIndex::state() const {
   IndexPublisher::State state = publisher_.state();
+  state.members = state_.members;  // Those that the loop acts on.
   state.backlog += changes_.size() + (is_refilling() ? 1 : 0);
   return state;
 }
