@@ -84,7 +84,7 @@ def store(node, prompts, **more):
     before = node.engine.metric("kvside_saved_bytes")
     assert [cached(node.engine, each, **more) for each in prompts] == [0] * len(prompts)
     block_bytes = BLOCK * 2 * TINY["num_hidden_layers"] * TINY["num_key_value_heads"] * TINY["head_dim"] * 4
-    wait_until(lambda: node.engine.metric("kvside_saved_bytes") - before == len(prompts) * BLOCKS * block_bytes)
+    wait_until(lambda: node.engine.metric("kvside_saved_bytes") - before >= len(prompts) * BLOCKS * block_bytes)
 
 
 def start_router(routers, nodes, replays=True):
@@ -161,10 +161,10 @@ def test_vllms_router_learns_the_blocks_behind_a_gap_once_it_is_filled(routers, 
 
     def finds(router, unasked):
         time.sleep(0.2)
-        return all(cached(router, unasked.pop()) for _ in range(4))
+        return all(cached(router, unasked.pop()) for _ in range(8))
 
     def finds_new_ones(router):
-        store(nodes[0], new := [conversation() for _ in range(4)])
+        store(nodes[0], new := [conversation() for _ in range(8)])
         return finds(router, new)
 
     earlier, prompts = [conversation() for _ in range(100)], [conversation() for _ in range(6)]

@@ -97,6 +97,7 @@ def note_of(blocks):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_router_that_drops_orphans_knows_every_whole_prefix_whatever_comes_and_goes(seed):
+    """Like vllm-router, this one takes a child of any block that it has ever known."""
     paths = [path[:end] for path in (b"aaaaaa", b"aabbbb", b"aaaacc") for end in range(1, 7)]
     pieces = [(each,) for each in paths] + [(each[:-1], each) for each in paths if len(each) % 2 == 0]
     choice = random.Random(seed)

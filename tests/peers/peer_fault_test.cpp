@@ -187,6 +187,7 @@ TEST_F(PeerFaultTest, TheLeaseOfADeadReaderExpires) {
   near_faults_.arm("pull.reserved", Fault::kFreeze);
   auto locking = std::async(std::launch::async, [&] { return here_.lock(keys_); });
   ASSERT_TRUE(near_faults_.await("pull.reserved"));
+  near_.process().await_stop();
   EXPECT_TRUE(settles(far_));
 
   // The reader was only paused, and comes back to a lease that is gone and to space that holds other bytes.

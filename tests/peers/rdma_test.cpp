@@ -113,6 +113,7 @@ TEST(RdmaTest, AnOwnerKilledUnderReadsInFlightLeavesWholeObjectsAndFreesTheRest)
   {
     const Lease lease = here.lock(keys);
     ASSERT_TRUE(faults.await("read.fragment"));
+    near.process().await_stop();
     far.stop(SIGKILL);
     near.process().thaw();
     EXPECT_EQ(lease.result().shortfall, KVS_PEER_FAILED);

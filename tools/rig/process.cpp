@@ -133,7 +133,7 @@ void Process::freeze() {
   await_stop();
 }
 
-void Process::await_stop() {
+void Process::await_stop() const {
   siginfo_t info{};
   if (!status_) TEMP_FAILURE_RETRY(waitid(P_PID, pid_, &info, WSTOPPED | WEXITED | WNOWAIT));
 }

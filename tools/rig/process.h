@@ -63,7 +63,7 @@ class Process {
   void signal(int number) const;
   // These two return once all its threads stand still.
   void freeze();
-  void await_stop();
+  void await_stop() const;
   void thaw() const { signal(SIGCONT); }
   // These two return the status, as in Outcome.
   int wait();

@@ -8,6 +8,7 @@ from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved,
 from .notes import END, Notes
 
 EVENTS_AT_ONCE = 256  # vLLM keeps its last 10,000 batches for replays.
+ORPHAN_BYTES = 400  # What the two tables of orphans take for a block.
 Block = tuple[int, bytes | int]  # A group, and vLLM's hash.
 
 
@@ -16,22 +17,27 @@ class Announced:
 
     def __init__(self) -> None:
         self.objects: dict[bytes, tuple[str, bytes]] = {}  # By key, the medium and the note.
-        self.note_bytes = 0
+        self._note_bytes = 0
         self._copies = {MEDIUM_CPU: Counter[Block](), MEDIUM_STORAGE: Counter[Block]()}
         # The blocks that were announced with a gap somewhere before them: the parent of each, and their notes by parent.
         self._orphans: dict[Block, Block] = {}
         self._children: dict[Block, dict[Block, bytes]] = {}
 
+    @property
+    def size(self) -> int:
+        """The bytes of the notes, and of what the orphans add. Most blocks of a sliding window stay orphans."""
+        return self._note_bytes + ORPHAN_BYTES * len(self._orphans)
+
     def move(self, changes: dict[bytes, tuple[str | None, bytes]]) -> Iterator[list[KVCacheEvent]]:
         """Takes each object's medium, or None if it has gone, with its note. Gives batches of events, some empty.
 
         A router drops a block whose parent it does not know. So parents come first and go last, and a block comes to
-        its new medium before it leaves its old one. When a gap fills, the blocks behind it are announced again.
+        its new medium before it leaves its old one. A block that was announced behind a gap comes again when that fills.
         """
         stored, removed = list[KVCacheEvent](), dict[tuple[str, Block], bool]()
         for done, key in enumerate(_in_order(changes), 1):
             (medium, note), (old, _) = changes[key], self.objects.pop(key, (None, b""))
-            self.note_bytes += len(note) * (bool(medium) - bool(old))
+            self._note_bytes += len(note) * (bool(medium) - bool(old))
             if medium:
                 self.objects[key] = medium, note
             for event in Notes.read(note) if medium != old else ():
@@ -82,12 +88,14 @@ class Announced:
 
     def _adopt(self, ancestor: Block) -> Iterator[list[KVCacheEvent]]:
         """Announces each orphan behind this block again, parents first."""
-        parents = [ancestor]
+        parents, decoded = [ancestor], dict[bytes | int, BlockStored]()
         while parents:
             for block, note in self._children.pop(parents.pop(), {}).items():
                 del self._orphans[block]
                 parents.append(block)
-                event = next(each for each in Notes.read(note) if each.block_hashes[0] == block[1])
+                if block[1] not in decoded:
+                    decoded = {each.block_hashes[0]: each for each in Notes.read(note)}
+                event = decoded[block[1]]
                 event.medium = self._medium_of(block)
                 yield _again(event)
 

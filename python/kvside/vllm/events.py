@@ -118,7 +118,9 @@ class Reporter:
                             deadline = time.monotonic() + LOOK_SECONDS
                             while (left := deadline - time.monotonic()) > 0:
                                 follower.take(subscription.read(left))
-                            self._move(follower.look())
+                            changes = follower.look()
+                            if self._wanted is followed:  # Or they would be withdrawn at once.
+                                self._move(changes)
                             self._subscribers.greet(self._announce_again)
                     continue
             self._closing.wait(PROBE_SECONDS)
@@ -192,7 +194,7 @@ class Follower:
         notes = {key: self._waiting[key] for key in keys if key in self._waiting}
         unread, size = [key for key in keys if key not in notes], sum(map(len, notes.values()))
         for first in range(0, len(unread), NOTES_AT_ONCE):
-            if self._announced.note_bytes + size > NOTE_BYTES_MAX:
+            if self._announced.size + size > NOTE_BYTES_MAX:
                 log.warning_once("kvside: the node holds more blocks than an engine announces to its routers")
                 break
             some = unread[first : first + NOTES_AT_ONCE]
