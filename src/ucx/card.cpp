@@ -154,8 +154,7 @@ void Card::sleep() {
     if ((*worker)->arm()) continue;
     if (!is_jammed(**worker)) return;
     (*worker)->close_all();
-    if (worker == &serving_ || reads_.empty()) renew(*worker);
-    return;
+    return renew(*worker);
   }
   std::array<pollfd, 3> fds{
       {{has_commands_.fd(), POLLIN, 0}, {reading_->fd(), POLLIN, 0}, {serving_->fd(), POLLIN, 0}}};
@@ -188,6 +187,11 @@ void Card::renew(std::unique_ptr<Worker>& worker) {
     key_ = std::make_shared<Key>(Key{key_->arena_address, serving_->address(), key_->rkey});
   } else {
     connects_.clear();
+    // A jammed worker never ends its reads. It is gone before they are retired, so it writes nothing after that.
+    for (auto& [rail, reads] : reads_) {
+      reads.flights.clear();
+      for (Batch& batch : reads.batches) batch.has_failed |= std::exchange(batch.ended, batch.issued) != batch.issued;
+    }
   }
 }
 

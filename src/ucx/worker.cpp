@@ -52,6 +52,7 @@ void Worker::connect(uint64_t id, const Key& key) {
 void Worker::close(uint64_t id) {
   auto closed = endpoints_.extract(id);
   if (!closed) return;
+  has_lost_a_peer_ = true;
   by_handle_.erase(closed.mapped().handle);
   const ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
   closed.mapped().closure.emplace(ucp_ep_close_nbx(closed.mapped().handle, &params));
@@ -72,6 +73,7 @@ Operation Worker::get(uint64_t id, uint64_t from, char* to, uint64_t size) {
 
 bool Worker::progress() {
   const bool active = ucp_worker_progress(worker_.get()) != 0 || !failed_.empty();
+  if (active && !has_lost_a_peer_) refusals_ = 0;
   for (const uint64_t id : std::exchange(failed_, {})) close(id);
   const auto has_closed = [](const auto& entry) { return entry.second.closure->status() != UCS_INPROGRESS; };
   return std::erase_if(closing_, has_closed) != 0 || active;
@@ -80,11 +82,13 @@ bool Worker::progress() {
 bool Worker::arm() {
   if (!failed_.empty()) return false;
   refusals_ = ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY ? refusals_ + 1 : 0;
+  if (refusals_ == 0) has_lost_a_peer_ = false;
   if (refusals_ == 1) first_refusal_ = Clock::now();
   return refusals_ == 0;
 }
 
-// A busy worker also refuses now and then, with any time in between.
+// A worker also refuses throughout a long transfer, so progress starts the count again. After a close it does not:
+// other peers' traffic would hide a jam.
 bool Worker::is_jammed(Millis patience) const {
   constexpr uint64_t kRefusalsLeast = 1000;
   return refusals_ >= kRefusalsLeast && Clock::now() - first_refusal_ > patience;

@@ -65,7 +65,8 @@ class Worker {
   // Returns false if there is work to do. Otherwise fd() becomes readable when there is.
   bool arm();
   // Whether arm() has found work at every call for so long. Over shared memory, a sender that is killed in mid-message
-  // leaves a gap in the worker's queue, and the worker never again receives anything from anyone.
+  // leaves a gap in the worker's queue, and the worker never again receives anything from anyone. And an endpoint waits
+  // for ever for room in a dead receiver's queue, with all its reads, even after a forced close.
   [[nodiscard]] bool is_jammed(Millis patience) const;
   // The patience starts again.
   void forget_refusals() { refusals_ = 0; }
@@ -89,6 +90,7 @@ class Worker {
   bool was_used_ = false;
   uint64_t refusals_ = 0;  // Of arm(), in a row.
   Time first_refusal_;
+  bool has_lost_a_peer_ = false;  // Since arm() last succeeded.
   std::unique_ptr<ucp_worker, decltype(&ucp_worker_destroy)> worker_{nullptr, ucp_worker_destroy};
 };
 

@@ -65,7 +65,9 @@ ucs_log_func_rc_t log_for_ucx(const char* /*file*/, unsigned /*line*/, const cha
   if (level != UCS_LOG_LEVEL_ERROR && level != UCS_LOG_LEVEL_WARN) return UCS_LOG_FUNC_RC_CONTINUE;
   std::array<char, 1024> text{};
   (void)std::vsnprintf(text.data(), text.size(), format, arguments);
-  log(Level::kWarning, "UCX: {}", plain(text.data()));
+  // UCX says this of each request of a jammed worker that the sidecar replaces, which can be a thousand.
+  const bool is_expected = std::string_view(format).find("was not returned to mpool") != std::string_view::npos;
+  log(is_expected ? Level::kDebug : Level::kWarning, "UCX: {}", plain(text.data()));
   return UCS_LOG_FUNC_RC_STOP;
 }
 
