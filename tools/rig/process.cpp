@@ -128,7 +128,7 @@ void Process::signal(int number) const {
   if (!status_) kill(pid_, number);
 }
 
-void Process::freeze() {
+void Process::freeze() const {
   signal(SIGSTOP);
   await_stop();
 }

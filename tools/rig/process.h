@@ -62,7 +62,7 @@ class Process {
   bool running();
   void signal(int number) const;
   // These two return once all its threads stand still.
-  void freeze();
+  void freeze() const;
   void await_stop() const;
   void thaw() const { signal(SIGCONT); }
   // These two return the status, as in Outcome.
